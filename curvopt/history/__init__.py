@@ -1,0 +1,1 @@
+"""Previous params and gradients: their precision, storage and norms."""

@@ -1,0 +1,91 @@
+"""The dtypes in which rules compute, and arithmetic that stays finite in them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = Any
+
+
+def cast(leaf: Any, dtype: Any) -> jax.Array:
+    """Converts a leaf, at no cost in eager code if it has the dtype already."""
+    if isinstance(leaf, jax.Array) and leaf.dtype == dtype:
+        return leaf
+    return jnp.asarray(leaf, dtype)
+
+
+def cast_like(tree: Tree, model: Tree) -> Tree:
+    """Gives each leaf the dtype of its counterpart in `model`."""
+    return jax.tree.map(lambda x, y: cast(x, jnp.result_type(y)), tree, model)
+
+
+def working_dtype(leaf: Any) -> np.dtype:
+    """The leaf's dtype, or float32 if it is narrower.
+
+    1e-8 is 0 in float16 and 0.999 is 1 in bfloat16, so neither can hold a rule.
+    """
+    dtype = jnp.result_type(leaf)
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def widen(tree: Tree) -> Tree:
+    """Converts each leaf to its working dtype."""
+    return jax.tree.map(lambda leaf: cast(leaf, working_dtype(leaf)), tree)
+
+
+def scalar_dtype(tree: Tree) -> np.dtype:
+    """The real dtype for quantities that span the tree: its widest."""
+    dtypes = {jnp.finfo(working_dtype(leaf)).dtype for leaf in jax.tree.leaves(tree)}
+    return np.result_type(np.float32, *dtypes)
+
+
+def map_leaves(function: Callable[..., Any], *trees: Tree, results: int = 1) -> Any:
+    """`jax.tree.map`, but a function with several results gives that many trees."""
+    mapped = jax.tree.map(function, *trees)
+    if results == 1:
+        return mapped
+    outer = jax.tree.structure(trees[0])
+    rows = outer.flatten_up_to(mapped)
+    return tuple(outer.unflatten([row[i] for row in rows]) for i in range(results))
+
+
+def map_coordinates(rule: Callable[..., Any], *trees: Tree, results: int = 1) -> Any:
+    """Maps a real, element-wise rule over trees, in the working dtype.
+
+    The real and imaginary parts of a complex leaf are separate coordinates.
+    """
+
+    def on_leaf(*leaves: jax.Array) -> Any:
+        leaves = tuple(cast(leaf, working_dtype(leaves[0])) for leaf in leaves)
+        if not jnp.iscomplexobj(leaves[0]):
+            return rule(*leaves)
+        parts = (rule(*map(part, leaves)) for part in (jnp.real, jnp.imag))
+        return jax.tree.map(jax.lax.complex, *parts)
+
+    # The jit traces the rule once for all leaves of one shape.
+    return map_leaves(jax.jit(on_leaf), *trees, results=results)
+
+
+def saturate(value: jax.Array, source: jax.Array, limit: Any) -> jax.Array:
+    """Clips `value` to ±limit, but lets a non-finite `source` show through."""
+    return jnp.where(jnp.isfinite(source), jnp.clip(value, -limit, limit), source)
+
+
+def squarable(value: jax.Array) -> jax.Array:
+    """Caps finite values so that their products are finite: ±9e18 in float32."""
+    return saturate(value, value, float(jnp.finfo(value.dtype).max) ** 0.5 / 2)
+
+
+def root(square: jax.Array) -> jax.Array:
+    """A square root that is never zero, and has a finite derivative at zero."""
+    return jnp.sqrt(jnp.maximum(square, jnp.finfo(square.dtype).tiny))
+
+
+def ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """Divides with 0/0 = 0 and x/0 = ∞, and a finite derivative at both."""
+    undefined = denominator == 0
+    quotient = numerator / jnp.where(undefined, 1, denominator)
+    return jnp.where(undefined & (numerator > 0), jnp.inf, quotient)

@@ -1,0 +1,155 @@
+"""AngularGrad: Adam, damped by the angle between consecutive gradients."""
+
+import functools
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from curvopt.history import buffers
+from curvopt.history.precision import Tree, map_coordinates, root, squarable, widen
+from curvopt.optimizers import assembly, checks
+
+Variant = Literal["cos", "tan"]
+
+
+class ScaleByAngularGradState(NamedTuple):
+    """State of `scale_by_angulargrad`.
+
+    Attributes:
+      count: Steps taken.
+      mu: The moving average of the gradients, m.
+      nu: The moving average of their squares, v.
+      prev_grads: The gradients that the last step was given.
+      angular_coefficient: φ at the least angle so far. φ is monotone in the
+        angle, so this stands in for A_min.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    mu: optax.Updates
+    nu: optax.Updates
+    prev_grads: optax.Updates
+    angular_coefficient: optax.Updates
+
+
+def scale_by_angulargrad(
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    *,
+    variant: Variant = "cos",
+) -> optax.GradientTransformationExtraArgs:
+    """Rescales gradients as AngularGrad does, keeping their sign.
+
+    Element-wise, with t counting from 1::
+
+        m ← b1 m + (1 − b1) g
+        v ← b2 v + (1 − b2) g²
+        tan A = |(g_prev − g) / (1 + g_prev g)|
+        A_min ← min(A_min, A)
+        φ = tanh(cos A_min)/2 + 1/2      or the same with tan A_min
+
+    The result is √(1 − b2ᵗ)/(1 − b1ᵗ) · φ m / (√v + eps).
+    See `angulargrad` for the arguments.
+    """
+    checks.check_decays(b1=b1, b2=b2)
+    checks.check_non_negative(eps=eps)
+    checks.check_option("variant", variant, get_args(Variant))
+
+    def init(params: Tree) -> ScaleByAngularGradState:
+        # φ starts as at a right angle, so the first step's angle is always taken.
+        right_angle = functools.partial(
+            buffers.full_like, value=0.5 if variant == "cos" else 1.0
+        )
+        return ScaleByAngularGradState(
+            count=jnp.zeros((), jnp.int32),
+            mu=buffers.full_like(widen(params)),
+            nu=buffers.full_like(widen(params)),
+            prev_grads=buffers.full_like(params),
+            angular_coefficient=map_coordinates(right_angle, params),
+        )
+
+    def update(grads: Tree, state: ScaleByAngularGradState, params: Tree) -> Any:
+        return _update(grads, state, b1, b2, eps, variant)
+
+    return assembly.transformation(init, update)
+
+
+def angulargrad(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    *,
+    variant: Variant = "cos",
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The AngularGrad optimizer: θ ← θ − γ (`scale_by_angulargrad` + λ θ).
+
+    Args:
+      learning_rate: γ, a scalar or a schedule.
+      b1: The decay of the gradients' average, in [0, 1).
+      b2: The decay of their squares' average, in [0, 1).
+      eps: Added to √v before bias correction, unlike `optax.adam`'s.
+      variant: "cos" lengthens steps at small angles, and "tan" shortens them.
+      weight_decay: λ, a scalar or a schedule, decoupled as in `optax.adamw`.
+      mask: Which leaves decay: a tree prefix of booleans, or a function of the
+        params that returns one. By default all do.
+
+    Returns:
+      A transformation whose `update` needs `params` only for weight decay.
+
+    Examples:
+      >>> import curvopt, jax.numpy as jnp
+      >>> tx = curvopt.angulargrad(0.1, variant="tan")
+      >>> updates, _ = tx.update(jnp.array(1.0), tx.init(jnp.array(0.0)))
+      >>> print(f"{updates:.4f}")  # −0.1 (tanh(1)/2 + 1/2)
+      -0.0881
+
+    References:
+      Roy, Paoletti, Haut, Dubey, Kar, Plaza and Chaudhuri, 2021,
+      https://arxiv.org/abs/2105.10190
+    """
+    checks.check_rates(learning_rate=learning_rate, weight_decay=weight_decay)
+    return assembly.chain(
+        scale_by_angulargrad(b1, b2, eps, variant=variant),
+        assembly.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(assembly.as_schedule(learning_rate)),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="variant")
+def _update(
+    grads: Tree,
+    state: ScaleByAngularGradState,
+    b1: jax.Array,
+    b2: jax.Array,
+    eps: jax.Array,
+    variant: Variant,
+) -> tuple[Tree, ScaleByAngularGradState]:
+    checks.check_same_tree(grads, state.prev_grads, "the state")
+    count = optax.safe_increment(state.count)
+
+    def rule(
+        g: jax.Array, m: jax.Array, v: jax.Array, g_prev: jax.Array, phi: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        beta1, beta2, epsilon, t = optax.tree.cast((b1, b2, eps, count), g.dtype)
+        g, g_prev = squarable(g), squarable(g_prev)
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        # The floor is below rounding, and keeps a right angle's tangent finite.
+        run = jnp.maximum(jnp.abs(1 + g_prev * g), jnp.finfo(g.dtype).eps)
+        tan = jnp.abs(g_prev - g) / run
+        if variant == "tan":
+            phi = jnp.minimum(phi, jnp.tanh(tan) / 2 + 0.5)
+        else:
+            phi = jnp.maximum(phi, jnp.tanh(jax.lax.rsqrt(1 + tan**2)) / 2 + 0.5)
+        correction = jnp.sqrt(1 - beta2**t) / (1 - beta1**t)
+        return correction * phi * m / (root(v) + epsilon), m, v, phi
+
+    updates, mu, nu, phi = map_coordinates(rule, grads, *state[1:], results=4)
+    prev_grads = buffers.overwrite(state.prev_grads, grads, after=phi)
+    return updates, ScaleByAngularGradState(count, mu, nu, prev_grads, phi)
