@@ -1,0 +1,19 @@
+"""The `curvopt` command."""
+
+import sys
+
+
+def main() -> None:
+    """Runs the command line, or says which extra it needs."""
+    try:
+        from curvopt.bench import cli
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"The curvopt command needs the `bench` extra ({error}). "
+            'From a checkout of curvopt, run: pip install ".[bench]"'
+        )
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

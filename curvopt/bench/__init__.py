@@ -1,0 +1,1 @@
+"""Workloads, data, tuning, reports and the command line. Needs the `bench` extra."""

@@ -1,0 +1,45 @@
+"""The optimizers that the suites race. All but the rate is the library's default."""
+
+from functools import partial
+
+import jax
+import optax
+
+import curvopt
+from curvopt.bench.problem import Contestant
+from curvopt.history.precision import Tree
+
+
+def _muon_matrices(params: Tree) -> Tree:
+    """Muon's authors advise it for hidden kernels, and Adam for all else."""
+
+    def axes(path: tuple, leaf: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        name = jax.tree_util.keystr(path).lower()
+        if leaf.ndim < 2 or "embed" in name or "head" in name:
+            return None
+        last = leaf.ndim - 1
+        return optax.contrib.MuonDimensionNumbers(tuple(range(last)), last)
+
+    return jax.tree.map_with_path(axes, params)
+
+
+ROC = Contestant("ROC", curvopt.roc, 1.0)
+ANGULAR_COS = Contestant("AngularGrad cos", curvopt.angulargrad, 3e-3)
+ANGULAR_TAN = Contestant(
+    "AngularGrad tan", partial(curvopt.angulargrad, variant="tan"), 6e-3
+)
+ADAM = Contestant("Adam", optax.adam, 3e-3)
+ADAMW = Contestant("AdamW", optax.adamw, 3e-3)
+SGD = Contestant("SGD+momentum", partial(optax.sgd, momentum=0.9), 0.1)
+RMSPROP = Contestant("RMSprop", optax.rmsprop, 1e-3)
+ADAGRAD = Contestant("Adagrad", optax.adagrad, 0.1)
+MUON = Contestant(
+    "Muon",
+    partial(
+        optax.contrib.muon,
+        muon_weight_dimension_numbers=_muon_matrices,
+        # Gives its steps Adam's size, so that one rate serves both of its parts.
+        consistent_rms=0.2,
+    ),
+    1e-2,
+)

@@ -1,0 +1,56 @@
+"""Test functions without data. Call these with 64-bit mode on."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from curvopt.bench.problem import Problem
+
+
+def _problem(
+    name: str,
+    function: Callable[[jax.Array], jax.Array],
+    start: Callable[[int], np.ndarray],
+    tolerance: float,
+) -> Problem:
+    return Problem(
+        name, start, lambda x, _: {"loss": function(x)}, 20_000, tolerance=tolerance
+    )
+
+
+def _normal_start(size: int) -> Callable[[int], np.ndarray]:
+    return lambda seed: np.random.default_rng(seed).standard_normal(size)
+
+
+def quadratic(name: str, curvatures: np.ndarray, *, rotated: bool) -> Problem:
+    """Σ cᵢ xᵢ² / 2, from a standard normal start to below 1e-6.
+
+    A fixed random rotation takes away the advantage of per-coordinate methods.
+    """
+    size = len(curvatures)
+    rotation, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))
+
+    def function(x: jax.Array) -> jax.Array:
+        return jnp.sum(curvatures * (rotation @ x if rotated else x) ** 2) / 2
+
+    return _problem(name, function, _normal_start(size), 1e-6)
+
+
+def rosenbrock_function(point: jax.Array) -> jax.Array:
+    """Rosenbrock's valley, with its minimum at (1, 1)."""
+    x, y = point
+    return (1 - x) ** 2 + 100 * (y - x**2) ** 2
+
+
+def rosenbrock() -> Problem:
+    """From (−1.2, 1) to below 1e-4.
+
+    Seeds after 0 move the start by about 1e-12, which only a chaotic run feels.
+    """
+
+    def start(seed: int) -> np.ndarray:
+        return np.array([-1.2, 1.0]) + bool(seed) * 1e-12 * _normal_start(2)(seed)
+
+    return _problem("rosenbrock", rosenbrock_function, start, 1e-4)

@@ -1,0 +1,67 @@
+"""The Flax networks of the workloads."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+class Mlp(nn.Module):
+    """Dense layers with ReLU between them. The last width is the output's."""
+
+    widths: tuple[int, ...]
+    last: str = "head"
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for width in self.widths[:-1]:
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(self.widths[-1], name=self.last)(x)
+
+
+class Cnn(nn.Module):
+    """Convolutions of stride 2, then an `Mlp`."""
+
+    channels: tuple[int, ...]
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x[..., None]
+        for channels in self.channels:
+            x = nn.relu(nn.Conv(channels, (3, 3), strides=2)(x))
+        return Mlp(self.widths)(x)
+
+
+class Autoencoder(nn.Module):
+    """Narrows to a linear code of the last width, and mirrors back to pixel logits."""
+
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        code = Mlp(self.widths, last="code")(x)
+        return Mlp((*self.widths[-2::-1], x[0].size))(code).reshape(x.shape)
+
+
+class Transformer(nn.Module):
+    """A causal, pre-norm transformer with learned positions."""
+
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        batch, length = tokens.shape
+        x = nn.Embed(self.vocabulary, self.width)(tokens)
+        x += nn.Embed(length, self.width)(jnp.arange(length))
+        for _ in range(self.layers):
+            qkv = nn.Dense(3 * self.width)(nn.LayerNorm()(x))
+            q, k, v = jnp.split(qkv.reshape(batch, length, 3 * self.heads, -1), 3, 2)
+            mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+            x += nn.Dense(self.width)(mixed.reshape(x.shape))
+            hidden = nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
+            x += nn.Dense(self.width)(hidden)
+        return nn.Dense(self.vocabulary, name="head")(nn.LayerNorm()(x))

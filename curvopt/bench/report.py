@@ -1,0 +1,100 @@
+"""Progress, tables and plots. Names are shown as text, never read as markup."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from curvopt.bench.runner import Trial
+
+
+class Report:
+    """What a command shows. Its tables and plots are also saved under `out`."""
+
+    def __init__(self, out: Path) -> None:
+        out.mkdir(parents=True, exist_ok=True)
+        self.out = out
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        self.progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+        )
+
+    def note(self, text: str) -> None:
+        """Prints a line that stays, in a log as on a terminal."""
+        self._console.print(text, soft_wrap=True)
+
+    def table(self, name: str, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Prints a table, and saves it as `name`.md."""
+        self._console.print(Text(f"\n{title}", style="bold"))
+        self._console.print(_table(rows, box.SIMPLE_HEAD, {}))
+        escapes = {ord(mark): f"\\{mark}" for mark in "\\|*`<["} | {ord("\n"): " "}
+        with (self.out / f"{name}.md").open("w", encoding="utf-8") as file:
+            markdown = Console(file=file, width=1000, color_system=None)
+            markdown.print(Text(title.translate(escapes)))
+            markdown.print(_table(rows, box.MARKDOWN, escapes))
+
+    def plot(self, name: str, figure: Figure) -> None:
+        """Saves a figure as `name`.png."""
+        path = self.out / f"{name}.png"
+        figure.savefig(path, dpi=110)
+        self.note(f"Saved {path}")
+
+
+def panels(rows: int, columns: int) -> tuple[Figure, np.ndarray]:
+    """A figure and its grid of axes."""
+    figure = Figure(figsize=(5.2 * columns, 3.9 * rows), layout="constrained")
+    return figure, figure.subplots(rows, columns, squeeze=False)
+
+
+def loss_curves(axes: Axes, title: str, trials: Mapping[str, Sequence[Trial]]) -> None:
+    """Draws the training loss of each contestant's first seed."""
+    for name, (trial, *_) in trials.items():
+        axes.plot(*np.reshape(trial.curve, (-1, 2)).T, label=name, linewidth=1.2)
+    axes.set(xlabel="step", ylabel="training loss", yscale="log")
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    for label in axes.legend(fontsize="small").get_texts():
+        label.set_parse_math(False)
+
+
+def median_and_range(values: Iterable[float], spec: str, missing: str = "–") -> str:
+    """Formats as "median (least to greatest)", with `missing` for infinity."""
+    ordered = sorted(values)
+    median, least, greatest = (
+        format(value, spec) if math.isfinite(value) else missing
+        for value in (statistics.median(ordered), ordered[0], ordered[-1])
+    )
+    return median if least == greatest else f"{median} ({least} to {greatest})"
+
+
+def steps_taken(trials: Iterable[Trial]) -> str:
+    """Formats the steps to the tolerance, with a dash for runs that missed it."""
+    return median_and_range((trial.score[0] for trial in trials), ".0f")
+
+
+def _table(
+    rows: Sequence[Mapping[str, Any]], style: box.Box, escapes: Mapping[int, str]
+) -> Table:
+    def text(value: Any) -> Text:
+        return Text(str(value).translate(escapes), overflow="fold")
+
+    table = Table(box=style)
+    for header in rows[0]:
+        table.add_column(text(header), overflow="fold")
+    for row in rows:
+        table.add_row(*map(text, row.values()))
+    return table

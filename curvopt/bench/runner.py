@@ -1,0 +1,159 @@
+"""Runs, saves, tunes and times the trials on one problem."""
+
+import functools
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import jax
+import numpy as np
+from rich.progress import Progress
+
+from curvopt.bench import timing, tuning
+from curvopt.bench.problem import Contestant, Problem
+from curvopt.bench.results import Results
+from curvopt.bench.trainer import Trainer
+
+_CURVE_POINTS = 100
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One finished run.
+
+    Attributes:
+      rate: Its peak learning rate.
+      curve: (step, training loss) pairs. Mini-batch losses are averaged between them.
+      reached: Steps to the problem's tolerance, if it got there.
+      held_out: The final metrics of each split. None stands for NaN or infinity.
+    """
+
+    rate: float
+    curve: list[tuple[int, float]]
+    reached: int | None
+    held_out: dict[str, dict[str, float | None]]
+
+    def loss(self, split: str = "test") -> float:
+        """The final loss, which is infinite if the run diverged."""
+        loss = self.held_out[split]["loss"]
+        return math.inf if loss is None else loss
+
+    @property
+    def accuracy(self) -> float:
+        """The final test accuracy, in per cent."""
+        return 100 * (self.held_out["test"]["accuracy"] or 0.0)
+
+    @property
+    def score(self) -> tuple[float, float]:
+        """What tuning minimises: steps to the tolerance, else the validation loss."""
+        if self.reached is None:
+            return math.inf, self.loss("validation")
+        return self.reached, 0.0
+
+
+class Runner:
+    """Gives every contestant the same initial values, data order and schedule.
+
+    Args:
+      problem: What they contest.
+      out: The folder for the result file.
+      progress: Where each trial shows its progress.
+      resume: Whether trials that are in the file already are recalled.
+    """
+
+    def __init__(
+        self, problem: Problem, out: Path, progress: Progress, resume: bool = True
+    ) -> None:
+        self.problem = problem
+        shapes = jax.eval_shape(lambda: problem.init(0))
+        self.parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+        self.results = Results(
+            out / f"{problem.name}.json",
+            resume,
+            parameters=self.parameters,
+            batch_size=problem.batch_size,
+            tolerance=problem.tolerance,
+        )
+        self._progress = progress
+        self._trainer = functools.cache(functools.partial(Trainer, problem))
+
+    def trials(
+        self,
+        contestant: Contestant,
+        rate: float,
+        seeds: Iterable[int],
+        steps: int | None = None,
+    ) -> list[Trial]:
+        """One run for each seed, of the problem's length unless `steps` is given."""
+        length = steps or self.problem.steps
+        return [self._trial(contestant, rate, length, seed) for seed in seeds]
+
+    def tune(self, contestant: Contestant, search: tuning.Search) -> float:
+        """The contestant's best rate. Test data plays no part in it."""
+
+        def score(rate: float) -> tuple[float, float]:
+            trials = self.trials(contestant, rate, search.seeds)
+            return statistics.median_high(trial.score for trial in trials)
+
+        return tuning.best_rate(score, contestant.rate, search)
+
+    def step_seconds(
+        self, rates: Mapping[Contestant, float], rounds: int
+    ) -> dict[str, float]:
+        """Seconds for a whole training step, measured afresh and interleaved."""
+        warm_up = 2
+        calls = {}
+        for contestant, rate in rates.items():
+            trainer = self._trainer(contestant)
+            run = trainer.run(rate, (warm_up + rounds) * trainer.stretch_steps, seed=0)
+            calls[contestant.name] = run.__next__
+        task = self._progress.add_task(f"{self.problem.name}: timing", total=None)
+        seconds = timing.interleaved(calls, rounds, warm_up)
+        self._progress.remove_task(task)
+        per_step = {name: s / trainer.stretch_steps for name, s in seconds.items()}
+        return self.results.record("seconds per step", per_step)
+
+    def _trial(
+        self, contestant: Contestant, rate: float, steps: int, seed: int
+    ) -> Trial:
+        key = f"{contestant.name}, rate {rate:g}, {steps} steps, seed {seed}"
+        record = self.results.recall(
+            key, lambda: asdict(self._run(key, contestant, rate, steps, seed))
+        )
+        return Trial(**record)
+
+    def _run(
+        self, label: str, contestant: Contestant, rate: float, steps: int, seed: int
+    ) -> Trial:
+        problem, trainer = self.problem, self._trainer(contestant)
+        task = self._progress.add_task(f"{problem.name}: {label}", total=steps)
+        losses, reached = np.zeros(0), None
+        for stretch in trainer.run(rate, steps, seed):
+            losses = np.append(losses, stretch.losses)
+            self._progress.update(task, completed=len(losses))
+            if problem.tolerance is not None and np.any(losses < problem.tolerance):
+                reached = int(np.argmax(losses < problem.tolerance))
+                losses = losses[: reached + 1]
+                break
+            if not np.isfinite(losses[-1]):
+                break
+        held_out = {
+            split: jax.tree.map(float, dict(trainer.metrics(stretch.params, batch)))
+            for split, batch in problem.held_out.items()
+        }
+        self._progress.remove_task(task)
+        return Trial(rate, self._curve(losses), reached, held_out)
+
+    def _curve(self, losses: np.ndarray) -> list[tuple[int, float]]:
+        windows = np.array_split(
+            np.arange(len(losses)), min(_CURVE_POINTS, len(losses))
+        )
+        noisy = self.problem.train is not None
+        with np.errstate(all="ignore"):
+            points = [
+                (int(w[-1]), float(losses[w].mean() if noisy else losses[w[-1]]))
+                for w in windows
+            ]
+        return [point for point in points if math.isfinite(point[1])]

@@ -1,0 +1,1 @@
+"""One module per command: what it runs, and what it reports."""
