@@ -62,12 +62,14 @@ def panels(rows: int, columns: int) -> tuple[Figure, np.ndarray]:
 
 def loss_curves(axes: Axes, title: str, trials: Mapping[str, Sequence[Trial]]) -> None:
     """Draws the training loss of each contestant's first seed."""
-    for name, (trial, *_) in trials.items():
-        axes.plot(*np.reshape(trial.curve, (-1, 2)).T, label=name, linewidth=1.2)
+    for trial, *_ in trials.values():
+        axes.plot(*np.reshape(trial.curve, (-1, 2)).T, linewidth=1.2)
     axes.set(xlabel="step", ylabel="training loss", yscale="log")
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
-    for label in axes.legend(fontsize="small").get_texts():
+    for label in axes.legend(
+        list(axes.lines), list(trials), fontsize="small"
+    ).get_texts():
         label.set_parse_math(False)
 
 

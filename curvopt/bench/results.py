@@ -37,9 +37,10 @@ def load(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise _unusable(path, f"is not JSON ({error})") from error
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise _unusable(path, f"is not a curvopt result file of format {FORMAT}")
-    return content
+    match content:
+        case {"format": version, "setup": {}, "records": {}} if version == FORMAT:
+            return content
+    raise _unusable(path, f"is not a curvopt result file of format {FORMAT}")
 
 
 class Results:

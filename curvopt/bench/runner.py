@@ -40,10 +40,9 @@ class Trial:
         loss = self.held_out[split]["loss"]
         return math.inf if loss is None else loss
 
-    @property
-    def accuracy(self) -> float:
-        """The final test accuracy, in per cent."""
-        return 100 * (self.held_out["test"]["accuracy"] or 0.0)
+    def accuracy(self, split: str = "test") -> float:
+        """The final accuracy, in per cent."""
+        return 100 * (self.held_out[split]["accuracy"] or 0.0)
 
     @property
     def score(self) -> tuple[float, float]:
@@ -95,7 +94,12 @@ class Runner:
 
         def score(rate: float) -> tuple[float, float]:
             trials = self.trials(contestant, rate, search.seeds)
-            return statistics.median_high(trial.score for trial in trials)
+            return statistics.median_high(
+                (-t.accuracy("validation"), t.loss("validation"))
+                if search.by_accuracy
+                else t.score
+                for t in trials
+            )
 
         return tuning.best_rate(score, contestant.rate, search)
 

@@ -18,12 +18,14 @@ class Search:
       reach: Rates on each side of the start in the first grid.
       ratio: Between neighbours in the first grid.
       seeds: Each rate is scored by its median over these.
+      by_accuracy: Whether to rank by validation accuracy, and not by loss.
     """
 
     trials: int
     reach: int = 1
     ratio: float = 3.0
     seeds: tuple[int, ...] = (0,)
+    by_accuracy: bool = False
 
 
 def best_rate(score: Callable[[float], Any], start: float, search: Search) -> float:

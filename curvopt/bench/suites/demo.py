@@ -29,7 +29,9 @@ def run(report: Report) -> None:
                 "Optimizer": name,
                 "Tuned rate": runs[0].rate,
                 "Test loss": median_and_range((t.loss() for t in runs), ".3f"),
-                "Test accuracy, %": median_and_range((t.accuracy for t in runs), ".1f"),
+                "Test accuracy, %": median_and_range(
+                    (t.accuracy() for t in runs), ".1f"
+                ),
             }
             for name, runs in trials.items()
         ],

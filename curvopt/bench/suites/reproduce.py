@@ -35,6 +35,7 @@ _FIELD = (ROC, SGD, ADAM, RMSPROP, ADAGRAD, ANGULAR_COS, ANGULAR_TAN)
 _MNIST_BATCH = 256
 # Functions are cheap and their scores are rough, so the grid is wide and fine.
 _FUNCTION_SEARCH = Search(trials=47, reach=20, ratio=10**0.25, seeds=(100, 101, 102))
+_MNIST_SEARCH = Search(trials=5, by_accuracy=True)
 
 
 class Experiment(NamedTuple):
@@ -119,7 +120,7 @@ def _reproduce(
     report: Report, experiment: Experiment, task: Problem, seeds: range
 ) -> None:
     runner = Runner(task, report.out, report.progress)
-    search = _FUNCTION_SEARCH if task.train is None else Search(trials=5)
+    search = _FUNCTION_SEARCH if task.train is None else _MNIST_SEARCH
     recovered, tuned = {}, {}
     for contestant, rate in experiment.rates.items():
         report.note(f"{task.name}: {contestant.name}")
@@ -161,7 +162,7 @@ def _reproduce(
 
 def _figure(task: Problem, trials: Sequence[Trial]) -> str:
     if task.train is not None:
-        return _mean_and_deviation([trial.accuracy for trial in trials], ".2f")
+        return _mean_and_deviation([trial.accuracy() for trial in trials], ".2f")
     steps = [trial.reached for trial in trials if trial.reached is not None]
     if not steps:
         return "–"

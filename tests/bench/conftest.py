@@ -1,0 +1,8 @@
+import pytest
+
+from curvopt.bench.report import Report
+
+
+@pytest.fixture
+def report(tmp_path):
+    return Report(tmp_path)

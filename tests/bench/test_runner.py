@@ -1,0 +1,120 @@
+import dataclasses
+import math
+import shutil
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from curvopt.bench import results
+from curvopt.bench.errors import BenchError
+from curvopt.bench.problem import Contestant, Problem, warmup_then_decay
+from curvopt.bench.report import loss_curves, median_and_range, panels
+from curvopt.bench.runner import Runner, Trial
+from curvopt.bench.tuning import Search, best_rate
+
+SGD = Contestant("plain", optax.sgd, 0.01)
+MEAN = Problem(
+    "mean",
+    init=lambda seed: jnp.zeros(()),
+    metrics=lambda x, batch: {"loss": jnp.mean((x - batch) ** 2) / 2},
+    steps=8,
+    train=jnp.ones(10),
+    batch_size=3,
+    held_out={"validation": jnp.full(2, 0.5), "test": jnp.ones(2)},
+)
+
+
+def make_runner(report, problem=MEAN):
+    return Runner(problem, report.out, report.progress)
+
+
+@pytest.mark.parametrize("optimum", [2e-4, 0.8, 30])
+def test_the_best_rate_lies_inside_the_rates_tried(optimum):
+    tried = []
+
+    def score(rate):
+        tried.append(rate)
+        return abs(math.log(rate / optimum))
+
+    best = best_rate(score, 1.0, Search(trials=14))
+    assert len(set(tried)) == 14
+    assert min(tried) < best < max(tried)
+    assert best == pytest.approx(optimum, rel=0.15)
+
+
+def test_tuning_gives_up_when_every_rate_diverges():
+    with pytest.raises(BenchError, match="No best rate"):
+        best_rate(lambda rate: math.inf, 1.0, Search(trials=5))
+
+
+def test_tuning_looks_at_validation_data_alone(report):
+    # Eight steps leave x = 1 − (1 − rate)⁸, which validation wants at one half.
+    rate = make_runner(report).tune(SGD, Search(trials=10))
+    assert rate == pytest.approx(1 - 0.5 ** (1 / 8), rel=0.1)
+
+
+def test_the_schedule_is_set_for_the_runs_own_length(report):
+    runner = make_runner(report, dataclasses.replace(MEAN, schedule=warmup_then_decay))
+    for steps in (20, 70):
+        rates = 0.02 * np.interp(
+            (np.arange(steps) + 0.5) / steps, [0, 0.05, 1], [0, 1, 0]
+        )
+        (trial,) = runner.trials(SGD, 0.02, [0], steps)
+        assert trial.loss() == pytest.approx(np.prod(1 - rates) ** 2 / 2, rel=1e-4)
+
+
+def test_an_epoch_repeats_no_example():
+    first, second = MEAN.order(0, 6).reshape(2, -1)
+    assert len(set(first)) == len(set(second)) == 9
+    assert list(first) != list(second)
+    np.testing.assert_array_equal(MEAN.order(0, 4), MEAN.order(0, 6)[:4])
+
+
+def test_finished_trials_are_recalled_diverged_ones_too(report):
+    first = [make_runner(report).trials(SGD, rate, [0]) for rate in (0.1, 1e30)]
+    assert first[1][0].loss() == math.inf
+    unbuildable = Contestant("plain", None, 0.01)
+    again = [make_runner(report).trials(unbuildable, rate, [0]) for rate in (0.1, 1e30)]
+    assert again == first
+
+
+@pytest.mark.parametrize(
+    "content", [None, "{", "[1]", '{"format": 99}', '{"format": 1}']
+)
+def test_other_results_are_neither_mixed_in_nor_lost(report, content):
+    path = make_runner(report).results.path
+    if content:
+        path.write_text(content)
+    before = path.read_text()
+    with pytest.raises(BenchError, match=r"mean\.json.*--out"):
+        make_runner(report, dataclasses.replace(MEAN, batch_size=5))
+    assert path.read_text() == before
+
+
+def test_a_stored_result_file_still_resumes(report, monkeypatch):
+    stored = shutil.copy(
+        Path(__file__).with_name("format-1.json"), report.out / "mean.json"
+    )
+    setup = results.load(stored)["setup"]
+    monkeypatch.setattr(results, "environment", lambda: setup)
+    (trial,) = make_runner(report).trials(Contestant("plain", None, 0.01), 0.5, [0])
+    assert trial.loss() == 0.5**17
+
+
+def test_names_stay_text(report, capsys):
+    name = r"[red]a|b $\oops$"
+    report.table("table", "Title", [{"Optimizer": name}])
+    assert name in capsys.readouterr().out
+    assert r"\[red]a\|b" in (report.out / "table.md").read_text()
+    figure, axes = panels(1, 1)
+    loss_curves(axes[0, 0], name, {f"_{name}": [Trial(1, [(0, 1.0)], None, {})]})
+    report.plot("plot", figure)
+    assert axes[0, 0].get_legend().get_texts()[0].get_text() == f"_{name}"
+
+
+def test_median_and_range():
+    assert median_and_range([3, math.inf, 1], ".0f", "> 9") == "3 (1 to > 9)"
+    assert median_and_range([2, 2], ".0f") == "2"

@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def data_folders():
+    """Returns the folders that hold a data file, and skips the test without them."""
+
+    def having(source):
+        named = os.environ.get("CURVOPT_DATA", "").split(os.pathsep)
+        folders = [Path(folder) for folder in named if folder]
+        if not any((folder / source.path).exists() for folder in folders):
+            stop = (
+                pytest.fail if os.environ.get("CURVOPT_REQUIRE_DATA") else pytest.skip
+            )
+            stop(f"needs {source.path} under a folder named in CURVOPT_DATA")
+        return folders
+
+    return having
