@@ -63,6 +63,17 @@ def total(sums: Tree, axes: LeafAxes) -> jax.Array:
     return sum(parts, jnp.zeros((), dtype))
 
 
+def mean(tree: Tree, axes: LeafAxes) -> jax.Array:
+    """The mean of all real coordinates on all devices, or 0 if there are none."""
+    dtype = scalar_dtype(tree)
+    coordinates = sum(
+        leaf.size * (1 + jnp.iscomplexobj(leaf)) * jax.lax.axis_size(names)
+        for leaf, names in _with_axes(tree, axes)
+    )
+    sums = [jnp.sum(x.real + x.imag, dtype=dtype) for x in jax.tree.leaves(tree)]
+    return total(sums, axes) / float(max(coordinates, 1))
+
+
 def varying_axes(leaf: Any) -> frozenset[str]:
     """The `shard_map` axes over which JAX knows that the leaf differs."""
     kind = jax.typeof(leaf)

@@ -1,0 +1,111 @@
+"""Scalars that show what curvopt's transformations are doing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from curvopt.history import norms
+from curvopt.history.precision import map_coordinates
+from curvopt.optimizers.angulargrad import ScaleByAngularGradState
+from curvopt.optimizers.roc import ScaleByRocState
+from curvopt.optimizers.track_curvature import TrackCurvatureState
+
+Scalars = dict[str, jax.Array]
+
+
+def diagnostics(opt_state: optax.OptState, *, axis_name: Any = None) -> Scalars:
+    """Reports on each curvopt state inside `opt_state`, eagerly or under jit.
+
+    Keys are "method/quantity", such as "roc/radius". Where one method appears
+    twice, its name gains its `optax.partition` or `optax.named_chain` label, as in
+    "roc.encoder/radius", or else its position, as in "roc.0/radius".
+
+    Args:
+      opt_state: The state of any chain or wrapper.
+      axis_name: As for `roc`. Only AngularGrad's statistics need it.
+
+    Returns:
+      Scalar arrays, and nothing for other libraries' optimizers. A state that came
+      out of `vmap` or `pmap` gives one value for each problem or device.
+
+    Examples:
+      >>> import curvopt, jax.numpy as jnp
+      >>> list(curvopt.diagnostics(curvopt.roc().init(jnp.ones(3))))
+      ['roc/radius', 'roc/scale', 'roc/floor_fraction', 'roc/ceiling_fraction']
+    """
+    found = defaultdict(list)
+    for path, node in jax.tree.leaves_with_path(
+        opt_state, is_leaf=lambda node: type(node) in _READERS
+    ):
+        if type(node) in _READERS:
+            found[type(node)].append((path, node))
+    report = {}
+    for kind, entries in found.items():
+        method, read = _READERS[kind]
+        paths, states = zip(*entries, strict=True)
+        for suffix, state in zip(_suffixes(paths), states, strict=True):
+            for quantity, value in read(state, axis_name).items():
+                # A copy stays valid after the state is donated to the next step.
+                report[f"{method}{suffix}/{quantity}"] = jnp.array(_array(value))
+    return report
+
+
+def _array(field: Any) -> jax.Array:
+    """Unwraps a scalar field, which NNX keeps in a Variable."""
+    return jax.tree.leaves(field)[0]
+
+
+def _suffixes(paths: Sequence[tuple]) -> list[str]:
+    if len(paths) == 1:
+        return [""]
+    labels = [
+        "".join(f".{key.key}" for key in path if isinstance(key, jax.tree_util.DictKey))
+        for path in paths
+    ]
+    return [
+        label if labels.count(label) == 1 else f"{label}.{labels[:i].count(label)}"
+        for i, label in enumerate(labels)
+    ]
+
+
+def _read_roc(state: ScaleByRocState, axis_name: Any) -> Scalars:
+    return {
+        "radius": state.radius,
+        "scale": state.step_scale,
+        "floor_fraction": state.floor_fraction,
+        "ceiling_fraction": state.ceiling_fraction,
+    }
+
+
+def _read_angulargrad(state: ScaleByAngularGradState, axis_name: Any) -> Scalars:
+    axes = norms.leaf_axes(axis_name, state.angular_coefficient)
+
+    def statistics(count: jax.Array, phi: list[jax.Array]) -> Scalars:
+        mean = norms.mean(phi, axes)
+        squares = map_coordinates(lambda x: (x - mean.astype(x.dtype)) ** 2, phi)
+        spread = jnp.sqrt(norms.mean(squares, axes))
+        return {"coefficient_mean": mean, "coefficient_std": spread}
+
+    count = _array(state.count)
+    for _ in range(jnp.ndim(count)):
+        statistics = jax.vmap(statistics)
+    return statistics(count, jax.tree.leaves(state.angular_coefficient))
+
+
+def _read_curvature(state: TrackCurvatureState, axis_name: Any) -> Scalars:
+    return {
+        "along_path": state.path_curvature,
+        "radius": state.radius,
+        "angle": state.grad_angle,
+    }
+
+
+_READERS: dict[type, tuple[str, Callable[[Any, Any], Scalars]]] = {
+    ScaleByRocState: ("roc", _read_roc),
+    ScaleByAngularGradState: ("angulargrad", _read_angulargrad),
+    TrackCurvatureState: ("curvature", _read_curvature),
+}

@@ -1,0 +1,110 @@
+"""A transformation that measures curvature, and changes no update."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from curvopt.history import buffers, norms
+from curvopt.history.precision import Tree, ratio, root, scalar_dtype
+from curvopt.optimizers import assembly, checks
+
+
+class TrackCurvatureState(NamedTuple):
+    """State of `track_curvature`. Its measurements are 0 until the second step.
+
+    Attributes:
+      count: Steps taken.
+      prev_params: The params that the last step was given.
+      prev_grads: The gradients that the last step was given.
+      prev_grad_norm: Their norm.
+      path_curvature: Δθ·Δg / ‖Δθ‖².
+      radius: ‖Δθ‖² / ‖Δg‖².
+      grad_angle: The angle between the last two gradients, in radians.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    prev_params: optax.Params
+    prev_grads: optax.Updates
+    prev_grad_norm: jax.Array
+    path_curvature: jax.Array
+    radius: jax.Array
+    grad_angle: jax.Array
+
+
+def track_curvature(*, axis_name: Any = None) -> optax.GradientTransformationExtraArgs:
+    """Measures curvature for `curvopt.diagnostics`, and passes updates through.
+
+    It takes what reaches it for the gradient, so put it first in a chain.
+
+    Args:
+      axis_name: As for `roc`.
+
+    Returns:
+      A transformation whose `update` needs `params`.
+
+    Examples:
+      >>> import curvopt, jax.numpy as jnp, optax
+      >>> tx = optax.chain(curvopt.track_curvature(), optax.adam(0.1))
+      >>> x = jnp.array([1.0, -2.0])
+      >>> state = tx.init(x)
+      >>> for _ in range(2):
+      ...     updates, state = tx.update(3 * x, state, x)
+      ...     x = optax.apply_updates(x, updates)
+      >>> print(f"{curvopt.diagnostics(state)['curvature/along_path']:.3f}")
+      3.000
+    """
+
+    def update(grads: Tree, state: TrackCurvatureState, params: Tree) -> Any:
+        return _update(grads, state, params, norms.leaf_axes(axis_name, grads))
+
+    return assembly.transformation(_init, update, params_needed_by="track_curvature")
+
+
+def _init(params: Tree) -> TrackCurvatureState:
+    return TrackCurvatureState(
+        jnp.zeros((), jnp.int32),
+        buffers.full_like(params),
+        buffers.full_like(params),
+        *(jnp.zeros((), scalar_dtype(params)) for _ in range(4)),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="axes")
+def _update(
+    grads: Tree, state: TrackCurvatureState, params: Tree, axes: norms.LeafAxes
+) -> tuple[Tree, TrackCurvatureState]:
+    checks.check_same_tree(grads, state.prev_grads, "the state")
+    # No update depends on what is measured, so meta-gradients need not either.
+    seen_grads, seen_params = jax.lax.stop_gradient((grads, params))
+    step = buffers.change(seen_params, state.prev_params)
+    turn = buffers.change(seen_grads, state.prev_grads)
+    pairs = (step, step), (turn, turn), (step, turn), (seen_grads, seen_grads)
+    sums = norms.inner_products(*pairs, stored=state.prev_grads)
+    moved, turned, bent, steepness = (norms.total(each, axes) for each in sums)
+
+    norm = jnp.sqrt(steepness)
+    measurements = (
+        ratio(jnp.where(moved > 0, bent, 0), moved),
+        ratio(moved, turned),
+        _angle(norm, state.prev_grad_norm, jnp.sqrt(turned)),
+    )
+    read = jax.tree.map(lambda *leaves: sum(map(jnp.abs, leaves)), *sums)
+    prev_params = buffers.overwrite(state.prev_params, seen_params, after=read)
+    return buffers.once_recorded(grads, prev_params, after=read), TrackCurvatureState(
+        optax.safe_increment(state.count),
+        prev_params,
+        buffers.overwrite(state.prev_grads, seen_grads, after=read),
+        norm,
+        *(jnp.where(state.count > 0, value, 0) for value in measurements),
+    )
+
+
+def _angle(a: jax.Array, b: jax.Array, opposite: jax.Array) -> jax.Array:
+    """A triangle's angle from its sides. Unlike arccos, this resolves small ones."""
+    gap = jnp.abs(a - b)
+    half_sine = root((opposite - gap) * (opposite + gap))
+    half_cosine = root((a + b - opposite) * (a + b + opposite))
+    return jnp.where((a == 0) | (b == 0), 0, 2 * jnp.arctan2(half_sine, half_cosine))
