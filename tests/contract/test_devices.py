@@ -1,0 +1,196 @@
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import curvopt
+from tests.helpers import bowl, bowl_grads, random_tree, repeat, stepper, train
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+SHAPES = {"both": (264, 64), "columns": (80, 256), "rows": (512, 48), "whole": (5,)}
+SPLIT = {
+    "both": P("x", "y"),
+    "columns": P(None, "y"),
+    "rows": P(("x", "y")),
+    "whole": P(),
+}
+AXIS_NAMES = {"both": ("x", "y"), "columns": "y", "rows": ("x", "y"), "whole": None}
+REPLICATED = dict.fromkeys(SHAPES, P())
+STEPS = 20
+_references = {}
+
+
+@pytest.fixture
+def params(x64):
+    return random_tree(SHAPES)
+
+
+@pytest.fixture
+def assert_same_result(name, optimizer, params):
+    """Compares params and diagnostics with those of one device."""
+    if name not in _references:
+        trained, state = train(optimizer(), params, STEPS)
+        _references[name] = trained, curvopt.diagnostics(state)
+
+    def check(*found):
+        chex.assert_trees_all_close(
+            jax.device_get(found), _references[name], rtol=0, atol=1e-9
+        )
+
+    return check
+
+
+def make_mesh(kind=AxisType.Auto):
+    return jax.make_mesh((4, 2), ("x", "y"), (kind, kind))
+
+
+def place(params, mesh, specs):
+    return jax.device_put(params, {k: NamedSharding(mesh, s) for k, s in specs.items()})
+
+
+def whole_run(tx, **axes):
+    """From params to trained params and diagnostics, in one traced function."""
+
+    def run(params):
+        step = stepper(tx, lambda p: jax.tree.map(bowl_grads, p))
+        start = params, tx.init(params)
+        params, state = jax.lax.fori_loop(0, STEPS, lambda _, c: step(*c), start)
+        return params, curvopt.diagnostics(state, **axes)
+
+    return run
+
+
+def collectives(compiled):
+    """The kind and result shapes of each collective in a compiled program."""
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    return [(kind, re.findall(r"\[([\d,]*)\]", shapes)) for shapes, kind in found]
+
+
+@pytest.mark.parametrize(
+    "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+)
+@pytest.mark.parametrize("specs", [SPLIT, REPLICATED], ids=["split", "replicated"])
+def test_jit(optimizer, params, assert_same_result, kind, specs):
+    tx, mesh = optimizer(), make_mesh(kind)
+    params = place(params, mesh, specs)
+    with jax.set_mesh(mesh):
+        start = jax.jit(tx.init)(params)
+        step = jax.jit(stepper(tx)).lower(params, start).compile()
+        # A compiled step refuses a state whose sharding has changed.
+        trained, state = repeat(
+            lambda *c: jax.block_until_ready(step(*c)), params, tx.init(params), STEPS
+        )
+        assert_same_result(trained, curvopt.diagnostics(state))
+
+    def follows(leaf, param):
+        return leaf.size < param.size or leaf.sharding.is_equivalent_to(
+            param.sharding, leaf.ndim
+        )
+
+    for each in (start, state):
+        followed = optax.tree_map_params(
+            tx, follows, each, params, transform_non_params=lambda _: True
+        )
+        assert all(jax.tree.leaves(followed))
+
+    traffic = collectives(step)
+    if "whole" in optimizer.traits:
+        sizes = [
+            np.prod([int(n) for n in s.split(",") if n])
+            for _, shapes in traffic
+            for s in shapes
+        ]
+        assert max(sizes, default=0) < params["both"].size
+    else:
+        assert all(
+            kind == "all-reduce" and set(shapes) == {""} for kind, shapes in traffic
+        )
+        assert bool(traffic) == (specs is SPLIT and "norms" in optimizer.traits)
+
+
+@pytest.mark.parametrize(
+    ("specs", "check_vma", "axis_name"),
+    [
+        (REPLICATED, True, None),
+        (SPLIT, True, None),
+        (SPLIT, True, ("x", "y")),
+        (SPLIT, False, AXIS_NAMES),
+    ],
+    ids=["replicated", "inferred", "overstated", "named"],
+)
+def test_shard_map(optimizer, params, assert_same_result, specs, check_vma, axis_name):
+    tx = optimizer(axis_name=axis_name) if "norms" in optimizer.traits else optimizer()
+    mesh = make_mesh()
+    run = jax.shard_map(
+        whole_run(tx, axis_name=axis_name),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=(specs, P()),
+        check_vma=check_vma,
+    )
+    params = place(params, mesh, specs)
+    if "whole" in optimizer.traits and specs is SPLIT:
+        with pytest.raises(ValueError, match="split by hand"):
+            jax.jit(run)(params)
+    else:
+        assert_same_result(*jax.jit(run)(params))
+
+
+def test_half_precision_shards_too(optimizer, params):
+    params = optax.tree.cast(params, jnp.bfloat16)
+    run, mesh = whole_run(optimizer(0.05)), make_mesh(AxisType.Explicit)
+    runs = [run]
+    if "whole" not in optimizer.traits:
+        runs.append(
+            jax.shard_map(run, mesh=mesh, in_specs=(SPLIT,), out_specs=(SPLIT, P()))
+        )
+    expected = bowl(optax.tree.cast(jax.jit(run)(params)[0], float))
+    for each in runs:
+        with jax.set_mesh(mesh):
+            trained = jax.device_get(jax.jit(each)(place(params, mesh, SPLIT))[0])
+        assert bowl(optax.tree.cast(trained, float)) == pytest.approx(
+            expected, rel=1e-4
+        )
+
+
+def test_pmap_with_replicated_params(optimizer, params, assert_same_result):
+    replicas = jax.tree.map(lambda x: np.stack([x] * 8), params)
+    result = jax.device_get(jax.pmap(whole_run(optimizer()))(replicas))
+    assert_same_result(*jax.tree.map(lambda x: x[7], result))
+
+
+def test_pmap_with_split_params(optimizer, params, assert_same_result):
+    axes = dict.fromkeys(SHAPES, "i") | {"whole": None}
+    pieces = {
+        k: np.stack(np.split(x, 8) if axes[k] else [x] * 8) for k, x in params.items()
+    }
+    tx = optimizer(axis_name=axes) if "norms" in optimizer.traits else optimizer()
+    run = jax.pmap(whole_run(tx, axis_name=axes), "i")
+    if "whole" in optimizer.traits:
+        with pytest.raises(ValueError, match="split by hand"):
+            run(pieces)
+        return
+    pieces, report = jax.device_get(run(pieces))
+    joined = {k: np.concatenate(x) if axes[k] else x[7] for k, x in pieces.items()}
+    assert_same_result(joined, {key: value[7] for key, value in report.items()})
+
+
+def test_long_runs_agree_in_final_loss(optimizer, params):
+    tx, params = optimizer(), optax.tree.cast(params, jnp.float32)
+    step = stepper(tx)
+    run = jax.jit(
+        lambda p: bowl(
+            jax.lax.fori_loop(0, 300, lambda _, c: step(*c), (p, tx.init(p)))[0]
+        )
+    )
+    assert float(run(place(params, make_mesh(), SPLIT))) == pytest.approx(
+        float(run(params)), rel=1e-4
+    )

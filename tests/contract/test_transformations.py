@@ -1,0 +1,148 @@
+import logging
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from tests.helpers import bowl, bowl_grads, flat, random_tree, repeat, stepper, train
+
+
+def scanned(tx, params, steps=5, gradient=bowl_grads):
+    step = stepper(tx, gradient)
+    start = params, tx.init(params)
+    return jax.lax.scan(lambda carry, _: (step(*carry), None), start, length=steps)[0]
+
+
+def test_eager_scan_and_cond_agree_with_jit(optimizer, params):
+    tx = optimizer()
+    step = stepper(tx)
+    maybe = jax.jit(
+        lambda *carry: jax.lax.cond(carry[0]["b"][0] < 99, step, lambda *c: c, *carry)
+    )
+    expected, _ = train(tx, params)
+    for found, _ in (
+        repeat(step, params, tx.init(params), 5),
+        scanned(tx, params),
+        repeat(maybe, params, tx.init(params), 5),
+    ):
+        chex.assert_trees_all_close(found, expected, atol=1e-5)
+
+
+def test_vmap_over_problems_and_hyperparameters(optimizer, params):
+    def solve(size, rate, eps):
+        tx = optimizer(rate, eps=eps, weight_decay=rate)
+        return scanned(tx, optax.tree.scale(size, params))[0]
+
+    settings = np.float32([[1, 0.01, 1e-8], [2, 0.03, 1e-2]])
+    together = jax.jit(jax.vmap(solve))(*settings.T)
+    apart = jax.tree.map(lambda *x: np.stack(x), *map(jax.jit(solve), *settings.T))
+    chex.assert_trees_all_close(together, apart, atol=1e-5)
+
+
+@pytest.mark.usefixtures("x64")
+def test_state_keeps_its_types(optimizer, params):
+    params |= {"weak": jnp.asarray(1.0), "half": jnp.ones(2, jnp.float16)}
+    tx = optimizer(np.float64(0.01), eps=np.float64(1e-8))
+    state = tx.init(params)
+
+    def types(tree):
+        return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
+
+    assert types(jax.eval_shape(tx.init, params)) == types(state)
+    assert types(jax.eval_shape(stepper(tx), params, state)[1]) == types(state)
+    assert types(tx.update(params, state, params)[1]) == types(state)
+
+
+def test_one_trace_serves_every_step(optimizer, params):
+    tx = optimizer()
+    chex.clear_trace_counter()
+    step = jax.jit(chex.assert_max_traces(stepper(tx), n=1))
+    repeat(step, params, tx.init(params), 3)
+
+
+@pytest.mark.parametrize("injected", [False, True])
+def test_eager_calls_stop_compiling(optimizer, params, injected, caplog):
+    tx = optimizer.injected()() if injected else optimizer()
+    carry = repeat(stepper(tx), params, tx.init(params), 2)
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        repeat(stepper(tx), *carry, 2)
+        assert not caplog.records
+        jax.jit(lambda x: x + 1)(1)
+        assert caplog.records
+
+
+def test_no_buffer_is_shared(optimizer, params):
+    tx, grads = optimizer(), bowl_grads(params)
+    first = tx.init(params)
+    updates, second = tx.update(grads, first, params)
+    # Updates are left out: optax.sgd, too, returns its trace as the update.
+    for state in (first, second):
+        leaves = jax.tree.leaves((params, grads, state))
+        assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
+    expected = flat(tx.update(grads, second, params)[0])
+    donating = jax.jit(tx.update, donate_argnums=(0, 1))
+    chex.assert_trees_all_close(
+        flat(donating(grads, second, params)[0]), expected, atol=1e-6
+    )
+    assert np.isfinite(flat(updates)).all()
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-8])
+def test_meta_gradients_are_finite(optimizer, params, eps):
+    @jax.jit
+    @jax.grad
+    def meta_gradient(knobs):
+        rate, start, slope, bend = knobs
+
+        def gradient(point):
+            return jax.tree.map(lambda x: slope + bend * x, point)
+
+        return bowl(scanned(optimizer(rate, eps=eps), start, 4, gradient)[0])
+
+    for slope, bend in [(0.0, 0.0), (1.0, 0.0), (0.0, 1.0)]:
+        assert np.isfinite(flat(meta_gradient((0.01, params, slope, bend)))).all()
+
+
+@pytest.mark.usefixtures("x64")
+def test_meta_gradients_match_finite_differences(optimizer):
+    start = random_tree((5,))
+    loss = jax.jit(lambda rate: bowl(scanned(optimizer(rate), start)[0]))
+    slope = (loss(0.05 + 1e-6) - loss(0.05 - 1e-6)) / 2e-6
+    assert jax.grad(loss)(0.05) == pytest.approx(slope, rel=1e-5)
+
+
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 10), reason="older CPU backends fuse nothing into a sum"
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_decay):
+    shapes = [(2048, 1024), (1001, 2048), (3, 3, 256, 512), (512,)]
+    params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    tx = optimizer(weight_decay=weight_decay)
+
+    def step(params, state, grads):
+        return stepper(tx, lambda _: grads)(params, state)
+
+    state = jax.eval_shape(tx.init, params)
+    compiled = (
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+    )
+    float32_bytes = 4 * sum(leaf.size for leaf in params)
+    assert compiled.memory_analysis().temp_size_in_bytes < float32_bytes / 10
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators(optimizer, params, platform):
+    params |= {"half": jnp.ones((4, 4), jnp.bfloat16)}
+    tx = optimizer(weight_decay=0.1)
+    exported = jax.export.export(jax.jit(stepper(tx)), platforms=[platform])(
+        params, tx.init(params)
+    )
+    text = exported.mlir_module()
+    assert exported.platforms == (platform,)
+    # A matrix product would run in lower precision there unless it asked otherwise.
+    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)

@@ -1,0 +1,162 @@
+"""Runs the code that the docs show."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from tests.contract.optimizers import OPTIMIZERS
+from tests.helpers import flat
+
+ROOT = Path(__file__).parents[1]
+SHARDED = "Sharded parameters under jit"
+every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+
+
+def code(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+RECIPES = {
+    section.split("\n")[0]: code(section)
+    for section in (ROOT / "docs/recipes.md")
+    .read_text(encoding="utf-8")
+    .split("\n## ")[1:]
+}
+
+
+def run(name, *titles, **replacements):
+    """The variables that the recipes leave, each starting from the initial params."""
+    scope = {}
+    exec(RECIPES["Set-up"], scope)
+    scope |= {"tx": OPTIMIZERS[name]()} | replacements
+    initial = jax.device_get(scope["params"])
+    for title in titles:
+        scope["params"] = jax.device_put(initial)
+        exec(RECIPES[title], scope)
+    return scope
+
+
+_plain_results = {}
+
+
+def plain_result(name):
+    if name not in _plain_results:
+        _plain_results[name] = flat(run(name, "A plain loop")["params"])
+    return _plain_results[name]
+
+
+def assert_same(found, expected):
+    chex.assert_trees_all_close(flat(found), flat(expected), rtol=0, atol=1e-9)
+
+
+@pytest.mark.usefixtures("x64")
+@every_optimizer
+@pytest.mark.parametrize(
+    "titles",
+    [
+        ["Flax linen"],
+        ["Data parallelism with pmap"],
+        [SHARDED],
+        ["Sharded parameters under shard_map"],
+        [SHARDED, "Resuming from Orbax on another device count"],
+    ],
+    ids=["linen", "pmap", "jit", "shard_map", "orbax"],
+)
+def test_gives_the_plain_loops_result(name, titles):
+    if "whole" in OPTIMIZERS[name].traits and "shard_map" in titles[0]:
+        with pytest.raises(ValueError, match="split by hand"):
+            run(name, *titles)
+    else:
+        assert_same(run(name, *titles)["params"], plain_result(name))
+
+
+@pytest.mark.usefixtures("x64")
+@every_optimizer
+@pytest.mark.parametrize("title", ["Flax NNX", "Equinox"])
+def test_module_libraries(name, title):
+    scope = run(name, title)
+
+    def split(network):
+        if title == "Equinox":
+            arrays, rest = eqx.partition(network, eqx.is_array)
+            return arrays, lambda p: jax.vmap(eqx.combine(p, rest))
+        graph, arrays = nnx.split(network)
+        return arrays, lambda p: nnx.merge(graph, p)
+
+    start, rebuild = split(scope["make_network"]())
+
+    def loss(params, batch):
+        return scope["cross_entropy"](rebuild(params)(batch[0]), batch[1])
+
+    plain = run(name, "A plain loop", params=start, loss=loss)
+    assert_same(split(scope["network"])[0], plain["params"])
+
+
+@every_optimizer
+def test_mixed_precision_reaches_the_same_loss(name):
+    start, mixed, plain = (
+        scope["loss"](scope["params"], scope["batches"][0])
+        for scope in (
+            run(name),
+            run(name, "Mixed precision"),
+            run(name, "A plain loop"),
+        )
+    )
+    assert start - mixed == pytest.approx(start - plain, rel=0.02)
+    assert mixed < start
+
+
+@pytest.mark.usefixtures("x64")
+def test_two_processes(tmp_path):
+    script = f"""
+{RECIPES["Several processes"]}
+from jax.experimental.multihost_utils import process_allgather
+from tests.contract.optimizers import OPTIMIZERS
+from tests.helpers import flat
+assert (jax.process_count(), jax.device_count()) == (2, 2)
+results = {{}}
+for name, optimizer in OPTIMIZERS.items():
+    exec({RECIPES["Set-up"]!r})
+    tx = optimizer()
+    exec({RECIPES[SHARDED]!r})
+    results[name] = flat(process_allgather(params, tiled=True))
+np.savez(sys.argv[4], **results)
+"""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+    environment |= {"JAX_ENABLE_X64": "1", "JAX_PLATFORMS": "cpu"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, address, "2", index, tmp_path / index],
+            cwd=ROOT,
+            env=environment,
+        )
+        for index in "01"
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for index in "01":
+        with np.load(tmp_path / f"{index}.npz") as results:
+            for name in OPTIMIZERS:
+                assert_same(results[name], plain_result(name))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/diagnostics.md"])
+def test_examples_on_other_pages_train(page):
+    scope = {}
+    exec(code((ROOT / page).read_text(encoding="utf-8")), scope)
+    assert scope["loss"](scope["params"]) < 1e-3
