@@ -1,5 +1,6 @@
 """Scalars that show what curvopt's transformations are doing."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +12,13 @@ import optax
 from curvopt.history import norms
 from curvopt.history.precision import map_coordinates
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
-from curvopt.optimizers.roc import ScaleByRocState
+from curvopt.optimizers.roc import by_element
+from curvopt.optimizers.roc.bounds import clipped
+from curvopt.optimizers.roc.by_norms import ScaleByRocState
 from curvopt.optimizers.track_curvature import TrackCurvatureState
 
 Scalars = dict[str, jax.Array]
+_ROC_QUANTITIES = "radius", "scale", "floor_fraction", "ceiling_fraction"
 
 
 def diagnostics(opt_state: optax.OptState, *, axis_name: Any = None) -> Scalars:
@@ -26,7 +30,7 @@ def diagnostics(opt_state: optax.OptState, *, axis_name: Any = None) -> Scalars:
 
     Args:
       opt_state: The state of any chain or wrapper.
-      axis_name: As for `roc`. Only AngularGrad's statistics need it.
+      axis_name: As for `roc`. Only per-coordinate statistics need it.
 
     Returns:
       Scalar arrays, and nothing for other libraries' optimizers. A state that came
@@ -42,16 +46,22 @@ def diagnostics(opt_state: optax.OptState, *, axis_name: Any = None) -> Scalars:
         opt_state, is_leaf=lambda node: type(node) in _READERS
     ):
         if type(node) in _READERS:
-            found[type(node)].append((path, node))
+            found[_READERS[type(node)][0]].append((path, node))
     report = {}
-    for kind, entries in found.items():
-        method, read = _READERS[kind]
+    for method, entries in found.items():
         paths, states = zip(*entries, strict=True)
         for suffix, state in zip(_suffixes(paths), states, strict=True):
-            for quantity, value in read(state, axis_name).items():
+            for quantity, value in _read(state, axis_name).items():
                 # A copy stays valid after the state is donated to the next step.
                 report[f"{method}{suffix}/{quantity}"] = jnp.array(_array(value))
     return report
+
+
+def _read(state: Any, axis_name: Any) -> Scalars:
+    if jnp.ndim(_array(state.count)):
+        return jax.vmap(lambda one: _read(one, axis_name))(state)
+    _, reader = _READERS[type(state)]
+    return reader(state, norms.leaf_axes(axis_name, state.prev_grads))
 
 
 def _array(field: Any) -> jax.Array:
@@ -72,31 +82,47 @@ def _suffixes(paths: Sequence[tuple]) -> list[str]:
     ]
 
 
-def _read_roc(state: ScaleByRocState, axis_name: Any) -> Scalars:
+def _read_roc(state: ScaleByRocState, axes: norms.LeafAxes) -> Scalars:
+    values = (
+        state.radius,
+        state.step_scale,
+        state.floor_fraction,
+        state.ceiling_fraction,
+    )
+    return dict(zip(_ROC_QUANTITIES, values, strict=True))
+
+
+@functools.partial(jax.jit, static_argnames="axes")
+def _read_element_roc(
+    state: by_element.ScaleByElementRocState, axes: norms.LeafAxes
+) -> Scalars:
+    s_min, s_max, eps = jax.tree.leaves(state.last_settings)
+
+    def quantities(moved: jax.Array, turned: jax.Array) -> tuple[jax.Array, ...]:
+        radius = by_element.radius(moved, turned, eps)
+        scale = clipped(radius, s_min, s_max)
+        return optax.tree.cast(
+            (radius, scale, scale == s_min, scale == s_max), moved.dtype
+        )
+
+    averages = state.squared_param_change, state.squared_grad_change
+    trees = map_coordinates(quantities, *map(jax.tree.leaves, averages), results=4)
     return {
-        "radius": state.radius,
-        "scale": state.step_scale,
-        "floor_fraction": state.floor_fraction,
-        "ceiling_fraction": state.ceiling_fraction,
+        name: norms.mean(tree, axes)
+        for name, tree in zip(_ROC_QUANTITIES, trees, strict=True)
     }
 
 
-def _read_angulargrad(state: ScaleByAngularGradState, axis_name: Any) -> Scalars:
-    axes = norms.leaf_axes(axis_name, state.angular_coefficient)
-
-    def statistics(count: jax.Array, phi: list[jax.Array]) -> Scalars:
-        mean = norms.mean(phi, axes)
-        squares = map_coordinates(lambda x: (x - mean.astype(x.dtype)) ** 2, phi)
-        spread = jnp.sqrt(norms.mean(squares, axes))
-        return {"coefficient_mean": mean, "coefficient_std": spread}
-
-    count = _array(state.count)
-    for _ in range(jnp.ndim(count)):
-        statistics = jax.vmap(statistics)
-    return statistics(count, jax.tree.leaves(state.angular_coefficient))
+@functools.partial(jax.jit, static_argnames="axes")
+def _read_angulargrad(state: ScaleByAngularGradState, axes: norms.LeafAxes) -> Scalars:
+    phi = jax.tree.leaves(state.angular_coefficient)
+    mean = norms.mean(phi, axes)
+    squares = map_coordinates(lambda x: (x - mean.astype(x.dtype)) ** 2, phi)
+    spread = jnp.sqrt(norms.mean(squares, axes))
+    return {"coefficient_mean": mean, "coefficient_std": spread}
 
 
-def _read_curvature(state: TrackCurvatureState, axis_name: Any) -> Scalars:
+def _read_curvature(state: TrackCurvatureState, axes: norms.LeafAxes) -> Scalars:
     return {
         "along_path": state.path_curvature,
         "radius": state.radius,
@@ -106,6 +132,7 @@ def _read_curvature(state: TrackCurvatureState, axis_name: Any) -> Scalars:
 
 _READERS: dict[type, tuple[str, Callable[[Any, Any], Scalars]]] = {
     ScaleByRocState: ("roc", _read_roc),
+    by_element.ScaleByElementRocState: ("roc", _read_element_roc),
     ScaleByAngularGradState: ("angulargrad", _read_angulargrad),
     TrackCurvatureState: ("curvature", _read_curvature),
 }

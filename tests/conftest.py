@@ -14,6 +14,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(request):
+    """Most tests spend their time compiling tiny programs. The benchmarks do not."""
+    jax.config.update(
+        "jax_disable_most_optimizations", request.path.parent.name != "bench"
+    )
+
+
 @pytest.fixture
 def x64():
     jax.config.update("jax_enable_x64", True)

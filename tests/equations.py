@@ -46,6 +46,28 @@ class Roc:
         return -step - alpha * self.decay * theta
 
 
+class LeafRoc(Roc):
+    """`sizes` says how many real coordinates each leaf has."""
+
+    def __init__(self, sizes, **options):
+        super().__init__(**options)
+        self.sizes = sizes
+
+    def scale(self, d_theta, d_g):
+        leaves = (np.split(x, np.cumsum(self.sizes)[:-1]) for x in (d_theta, d_g))
+        return np.repeat(list(map(super().scale, *leaves)), self.sizes)
+
+
+class ElementRoc(Roc):
+    moved = turned = 0.0
+
+    def scale(self, d_theta, d_g):
+        self.moved = 0.9 * self.moved + 0.1 * d_theta**2
+        self.turned = 0.9 * self.turned + 0.1 * d_g**2
+        radius = np.sqrt(self.moved / (self.turned + self.eps))
+        return np.clip(radius, self.s_min, self.s_max)
+
+
 class AngularGrad:
     def __init__(
         self, learning_rate, b1=0.9, b2=0.999, eps=1e-8, variant="cos", weight_decay=0.0

@@ -31,6 +31,18 @@ def test_roc_counts_its_steps_at_each_bound():
     )
 
 
+@pytest.mark.parametrize(
+    ("granularity", "expected"),
+    # The curvatures are 1/4 and 20. The leaves' fractions span both steps.
+    [("leaf", [8.00125, 5.05, 0.75, 0.25]), ("element", [2.025, 2.05, 0.5, 0])],
+)
+def test_finer_granularities_report_means(granularity, expected):
+    pairs = [([0.0, 0.0], [0.0, 0.0]), ([1.0, 1.0], [0.25, 20.0])]
+    found = report(curvopt.roc(eps=0, granularity=granularity), pairs)
+    keys = "radius", "scale", "floor_fraction", "ceiling_fraction"
+    assert [found[f"roc/{key}"] for key in keys] == pytest.approx(expected)
+
+
 def test_angulargrad_pools_all_coordinates():
     grads = {"a": jnp.array([0.0, 1.0, 2.0]), "z": jnp.array(3 + 0.5j)}
     phi = np.tanh(flat(grads)) / 2 + 0.5

@@ -105,7 +105,7 @@ def test_module_libraries(name, title):
 @every_optimizer
 def test_mixed_precision_reaches_the_same_loss(name):
     start, mixed, plain = (
-        scope["loss"](scope["params"], scope["batches"][0])
+        float(scope["loss"](scope["params"], scope["batches"][0]))
         for scope in (
             run(name),
             run(name, "Mixed precision"),
@@ -135,7 +135,11 @@ np.savez(sys.argv[4], **results)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
-    environment |= {"JAX_ENABLE_X64": "1", "JAX_PLATFORMS": "cpu"}
+    environment |= {
+        "JAX_ENABLE_X64": "1",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    }
     processes = [
         subprocess.Popen(
             [sys.executable, "-c", script, address, "2", index, tmp_path / index],

@@ -1,6 +1,7 @@
 """The optimizers that the suites race. All but the rate is the library's default."""
 
 from functools import partial
+from typing import Literal
 
 import jax
 import optax
@@ -24,6 +25,11 @@ def _muon_matrices(params: Tree) -> Tree:
 
 
 ROC = Contestant("ROC", curvopt.roc, 1.0)
+ROC_SKETCH = Contestant("ROC sketch", partial(curvopt.roc, history="sketch"), 1.0)
+ROC_LEAF = Contestant("ROC leaf", partial(curvopt.roc, granularity="leaf"), 1.0)
+ROC_ELEMENT = Contestant(
+    "ROC element", partial(curvopt.roc, granularity="element"), 0.5
+)
 ANGULAR_COS = Contestant("AngularGrad cos", curvopt.angulargrad, 3e-3)
 ANGULAR_TAN = Contestant(
     "AngularGrad tan", partial(curvopt.angulargrad, variant="tan"), 6e-3
@@ -43,3 +49,33 @@ MUON = Contestant(
     ),
     1e-2,
 )
+
+Name = Literal[
+    "adam",
+    "adamw",
+    "sgd",
+    "muon",
+    "roc",
+    "roc-sketch",
+    "roc-leaf",
+    "roc-element",
+    "angulargrad-cos",
+    "angulargrad-tan",
+]
+_BY_NAME: dict[Name, Contestant] = {
+    "adam": ADAM,
+    "adamw": ADAMW,
+    "sgd": SGD,
+    "muon": MUON,
+    "roc": ROC,
+    "roc-sketch": ROC_SKETCH,
+    "roc-leaf": ROC_LEAF,
+    "roc-element": ROC_ELEMENT,
+    "angulargrad-cos": ANGULAR_COS,
+    "angulargrad-tan": ANGULAR_TAN,
+}
+
+
+def named(*names: Name) -> list[Contestant]:
+    """The contestants with these command-line names, each once."""
+    return [_BY_NAME[name] for name in dict.fromkeys(names)]

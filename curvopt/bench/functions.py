@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from curvopt.bench.problem import Problem
+from curvopt.history.precision import Tree
 
 
 def _problem(
     name: str,
-    function: Callable[[jax.Array], jax.Array],
-    start: Callable[[int], np.ndarray],
+    function: Callable[[Tree], jax.Array],
+    start: Callable[[int], Tree],
     tolerance: float,
 ) -> Problem:
     return Problem(
@@ -20,22 +21,28 @@ def _problem(
     )
 
 
-def _normal_start(size: int) -> Callable[[int], np.ndarray]:
-    return lambda seed: np.random.default_rng(seed).standard_normal(size)
+def _normal(seed: int, size: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(size)
 
 
-def quadratic(name: str, curvatures: np.ndarray, *, rotated: bool) -> Problem:
+def quadratic(
+    name: str, curvatures: np.ndarray, *, rotated: bool, leaves: int = 1
+) -> Problem:
     """Σ cᵢ xᵢ² / 2, from a standard normal start to below 1e-6.
 
     A fixed random rotation takes away the advantage of per-coordinate methods.
+    The coordinates are split, in order, into `leaves` arrays.
     """
     size = len(curvatures)
     rotation, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((size, size)))
 
-    def function(x: jax.Array) -> jax.Array:
+    def function(parts: list[jax.Array]) -> jax.Array:
+        x = jnp.concatenate(parts)
         return jnp.sum(curvatures * (rotation @ x if rotated else x) ** 2) / 2
 
-    return _problem(name, function, _normal_start(size), 1e-6)
+    return _problem(
+        name, function, lambda seed: np.split(_normal(seed, size), leaves), 1e-6
+    )
 
 
 def rosenbrock_function(point: jax.Array) -> jax.Array:
@@ -51,6 +58,6 @@ def rosenbrock() -> Problem:
     """
 
     def start(seed: int) -> np.ndarray:
-        return np.array([-1.2, 1.0]) + bool(seed) * 1e-12 * _normal_start(2)(seed)
+        return np.array([-1.2, 1.0]) + bool(seed) * 1e-12 * _normal(seed, 2)
 
     return _problem("rosenbrock", rosenbrock_function, start, 1e-4)

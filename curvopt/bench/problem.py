@@ -84,10 +84,10 @@ class Contestant:
 
     Attributes:
       name: Its label in tables, plots and result files.
-      build: Makes the transformation from a schedule.
+      build: Makes the transformation from a rate or a schedule.
       rate: Where tuning starts.
     """
 
     name: str
-    build: Callable[[optax.Schedule], optax.GradientTransformation]
+    build: Callable[[optax.ScalarOrSchedule], optax.GradientTransformation]
     rate: float

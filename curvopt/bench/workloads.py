@@ -28,10 +28,10 @@ def digits() -> Problem:
 
 
 def mnist_mlp(folders: Sequence[Path], size: Size = "small") -> Problem:
-    """A 784-128-64-10 network on MNIST."""
+    """A 784-128-64-10 network on MNIST. A longer run would measure overfitting."""
     widths, steps, batch = {
-        "small": ((128, 64, 10), 2000, 128),
-        "large": ((1024, 512, 10), 4000, 256),
+        "small": ((128, 64, 10), 800, 128),
+        "large": ((1024, 512, 10), 800, 256),
     }[size]
     splits = _images(datasets.MNIST, folders)
     return _problem("mnist-mlp", models.Mlp(widths), splits, _classify, steps, batch)
@@ -40,7 +40,7 @@ def mnist_mlp(folders: Sequence[Path], size: Size = "small") -> Problem:
 def fashion_cnn(folders: Sequence[Path], size: Size = "small") -> Problem:
     """A convolutional network on Fashion-MNIST."""
     model, steps, batch = {
-        "small": (models.Cnn((16, 32), (64, 10)), 1500, 64),
+        "small": (models.Cnn((16, 32), (64, 10)), 2000, 96),
         "large": (models.Cnn((64, 128, 256), (256, 10)), 2000, 256),
     }[size]
     splits = _images(datasets.FASHION_MNIST, folders)
@@ -50,7 +50,7 @@ def fashion_cnn(folders: Sequence[Path], size: Size = "small") -> Problem:
 def autoencoder(folders: Sequence[Path], size: Size = "small") -> Problem:
     """An eight-layer autoencoder on MNIST."""
     widths, steps, batch = {
-        "small": ((192, 96, 48, 16), 1500, 64),
+        "small": ((256, 128, 64, 16), 2400, 64),
         "large": ((1000, 500, 250, 30), 10_000, 512),
     }[size]
     splits = {k: (x, x) for k, (x, _) in _images(datasets.MNIST, folders).items()}
@@ -61,7 +61,7 @@ def autoencoder(folders: Sequence[Path], size: Size = "small") -> Problem:
 def transformer(folders: Sequence[Path], size: Size = "small") -> Problem:
     """A character-level transformer on Tiny Shakespeare."""
     shape, context, steps, batch = {
-        "small": ((64, 2, 4), 32, 1000, 16),
+        "small": ((64, 2, 4), 64, 1200, 16),
         "large": ((256, 4, 8), 128, 2000, 64),
     }[size]
     text = np.frombuffer(datasets.read(datasets.SHAKESPEARE, folders), np.uint8)

@@ -59,7 +59,13 @@ def once_recorded(updates: Tree, record: Tree, *, after: Tree) -> Tree:
       record: The copy of `params` that `overwrite` made.
       after: What `overwrite` was given.
     """
-    return jax.tree.map(_first_of, updates, jax.tree.map(_as_stored, record), after)
+
+    def hold(update: jax.Array, copy: jax.Array, after: jax.Array) -> jax.Array:
+        # A sketch is finished before its norm is, so it needs no further order.
+        same = update.shape == copy.shape
+        return _first_of(update, _as_stored(copy), after) if same else update
+
+    return jax.tree.map(hold, updates, record, after)
 
 
 def _as_stored(leaf: jax.Array) -> jax.Array:

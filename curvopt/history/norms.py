@@ -1,21 +1,16 @@
 """Sums over whole trees, however their leaves are spread over devices."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 
 from curvopt.history.precision import (
     Tree,
     cast,
-    map_leaves,
     scalar_dtype,
-    working_dtype,
 )
 
 Axes = tuple[str, ...]
@@ -43,35 +38,47 @@ def leaf_axes(axis_name: Any, tree: Tree) -> LeafAxes:
     return tuple(axes)
 
 
-def inner_products(*pairs: tuple[Tree, Tree], stored: Tree) -> tuple[Tree, ...]:
-    """Each leaf's real inner products, over the part that this device can see.
+def splitting_axes(leaves: Sequence[jax.Array], axes: LeafAxes) -> list[Axes]:
+    """The mapped axes over which each leaf's pieces must be summed."""
+    if axes is None:
+        return [tuple(sorted(varying_axes(leaf))) for leaf in leaves]
+    return [
+        tuple(name for name in names if name in varying_axes(leaf) or _untracked(name))
+        for leaf, names in zip(leaves, axes, strict=True)
+    ]
 
-    Args:
-      *pairs: Two or more pairs of trees. Each gives one tree of scalars.
-      stored: The history from which they were read, for its dtypes.
-    """
-    return map_leaves(_inner_products, stored, *chain(*pairs), results=len(pairs))
 
-
-def total(sums: Tree, axes: LeafAxes) -> jax.Array:
-    """Adds per-leaf sums over all leaves and devices, counting replicas once."""
+def total(sums: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
+    """Adds partial sums over each other and their devices, counting replicas once."""
     dtype = scalar_dtype(sums)
     groups = defaultdict(list)
-    for leaf, names in _with_axes(sums, axes):
-        groups[names].append(cast(leaf, dtype))
+    for part, names in zip(sums, axes, strict=True):
+        groups[names].append(cast(part, dtype))
     parts = (jax.lax.psum(sum(group), names) for names, group in groups.items())
     return sum(parts, jnp.zeros((), dtype))
 
 
+def totals(sums: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
+    """Adds partial sums over their devices alone, into a vector."""
+    return jnp.stack(list(map(jax.lax.psum, sums, axes)), dtype=scalar_dtype(sums))
+
+
 def mean(tree: Tree, axes: LeafAxes) -> jax.Array:
     """The mean of all real coordinates on all devices, or 0 if there are none."""
-    dtype = scalar_dtype(tree)
+    leaves = jax.tree.leaves(tree)
+    names = splitting_axes(leaves, axes)
     coordinates = sum(
-        leaf.size * (1 + jnp.iscomplexobj(leaf)) * jax.lax.axis_size(names)
-        for leaf, names in _with_axes(tree, axes)
+        leaf.size * (1 + jnp.iscomplexobj(leaf)) * jax.lax.axis_size(split)
+        for leaf, split in zip(leaves, names, strict=True)
     )
-    sums = [jnp.sum(x.real + x.imag, dtype=dtype) for x in jax.tree.leaves(tree)]
-    return total(sums, axes) / float(max(coordinates, 1))
+    sums = [jnp.sum(leaf.real + leaf.imag) for leaf in leaves]
+    return total(sums, names) / float(max(coordinates, 1))
+
+
+def on_several_devices(leaf: jax.Array) -> bool:
+    """Whether the leaf is traced on a mesh, and so may be sharded."""
+    meshes = jax.typeof(leaf).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return any(mesh.size > 1 for mesh in meshes)
 
 
 def varying_axes(leaf: Any) -> frozenset[str]:
@@ -79,15 +86,6 @@ def varying_axes(leaf: Any) -> frozenset[str]:
     kind = jax.typeof(leaf)
     # JAX 0.10 renamed `vma`.
     return kind.mat.varying if hasattr(kind, "mat") else kind.vma
-
-
-def _with_axes(tree: Tree, axes: LeafAxes) -> Iterable[tuple[jax.Array, Axes]]:
-    for index, leaf in enumerate(jax.tree.leaves(tree)):
-        varying = varying_axes(leaf)
-        if axes is None:
-            yield leaf, tuple(sorted(varying))
-        else:
-            yield leaf, tuple(n for n in axes[index] if n in varying or _untracked(n))
 
 
 def _untracked(name: str) -> bool:
@@ -105,24 +103,3 @@ def _is_names(node: Any) -> bool:
     if isinstance(node, tuple) and not hasattr(node, "_fields"):
         return all(isinstance(name, str) for name in node)
     return node is None or isinstance(node, str)
-
-
-@jax.jit
-def _inner_products(stored: jax.Array, *factors: jax.Array) -> tuple[jax.Array, ...]:
-    # Not vdot, which flattens, and so cannot run on explicitly sharded leaves.
-    pairs = zip(factors[::2], factors[1::2], strict=True)
-    terms = tuple((left.conj() * right).real for left, right in pairs)
-    if stored.dtype == working_dtype(stored) or stored.ndim == 0:
-        return _sums(terms)
-    return jax.lax.platform_dependent(terms, cpu=_sums_by_rows, default=_sums)
-
-
-def _sums(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return tuple(map(jnp.sum, terms))
-
-
-def _sums_by_rows(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    # XLA's CPU backend fuses a cast into a reduction only if it has several results.
-    zeros = tuple(np.zeros((), term.dtype) for term in terms)
-    rows = jax.lax.reduce(terms, zeros, optax.tree.add, (terms[0].ndim - 1,))
-    return _sums(rows)

@@ -74,11 +74,6 @@ def saturate(value: jax.Array, source: jax.Array, limit: Any) -> jax.Array:
     return jnp.where(jnp.isfinite(source), jnp.clip(value, -limit, limit), source)
 
 
-def squarable(value: jax.Array) -> jax.Array:
-    """Caps finite values so that their products are finite: ±9e18 in float32."""
-    return saturate(value, value, float(jnp.finfo(value.dtype).max) ** 0.5 / 2)
-
-
 def root(square: jax.Array) -> jax.Array:
     """A square root that is never zero, and has a finite derivative at zero."""
     return jnp.sqrt(jnp.maximum(square, jnp.finfo(square.dtype).tiny))

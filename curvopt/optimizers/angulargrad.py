@@ -9,7 +9,7 @@ import optax
 from jax.typing import ArrayLike
 
 from curvopt.history import buffers
-from curvopt.history.precision import Tree, map_coordinates, root, squarable, widen
+from curvopt.history.precision import Tree, map_coordinates, root, saturate, widen
 from curvopt.optimizers import assembly, checks
 
 Variant = Literal["cos", "tan"]
@@ -137,16 +137,19 @@ def _update(
         g: jax.Array, m: jax.Array, v: jax.Array, g_prev: jax.Array, phi: jax.Array
     ) -> tuple[jax.Array, ...]:
         beta1, beta2, epsilon, t = optax.tree.cast((b1, b2, eps, count), g.dtype)
-        g, g_prev = squarable(g), squarable(g_prev)
-        m = beta1 * m + (1 - beta1) * g
-        v = beta2 * v + (1 - beta2) * g**2
-        # The floor is below rounding, and keeps a right angle's tangent finite.
-        run = jnp.maximum(jnp.abs(1 + g_prev * g), jnp.finfo(g.dtype).eps)
-        tan = jnp.abs(g_prev - g) / run
+        # Caps keep the squares finite. m/√v has no scale, and A has levelled off.
+        largest = float(jnp.finfo(g.dtype).max)
+        m = beta1 * m + (1 - beta1) * saturate(g, g, largest**0.5 / 2)
+        v = beta2 * v + (1 - beta2) * jnp.minimum(g**2, largest / 4)
+        a, b = (jnp.clip(x, -(largest**0.24), largest**0.24) for x in (g_prev, g))
+        rise, run = jnp.abs(a - b), jnp.abs(1 + a * b)
         if variant == "tan":
+            # The floor is below rounding, and keeps a right angle's tangent finite.
+            tan = rise / jnp.maximum(run, jnp.finfo(g.dtype).eps)
             phi = jnp.minimum(phi, jnp.tanh(tan) / 2 + 0.5)
         else:
-            phi = jnp.maximum(phi, jnp.tanh(jax.lax.rsqrt(1 + tan**2)) / 2 + 0.5)
+            cos = run * jax.lax.rsqrt(rise**2 + run**2)
+            phi = jnp.maximum(phi, jnp.tanh(cos) / 2 + 0.5)
         correction = jnp.sqrt(1 - beta2**t) / (1 - beta1**t)
         return correction * phi * m / (root(v) + epsilon), m, v, phi
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from curvopt.history import buffers, norms
+from curvopt.history.differences import inner_products
 from curvopt.history.precision import Tree, ratio, root, scalar_dtype
 from curvopt.optimizers import assembly, checks
 
@@ -79,11 +80,10 @@ def _update(
     checks.check_same_tree(grads, state.prev_grads, "the state")
     # No update depends on what is measured, so meta-gradients need not either.
     seen_grads, seen_params = jax.lax.stop_gradient((grads, params))
-    step = buffers.change(seen_params, state.prev_params)
-    turn = buffers.change(seen_grads, state.prev_grads)
-    pairs = (step, step), (turn, turn), (step, turn), (seen_grads, seen_grads)
-    sums = norms.inner_products(*pairs, stored=state.prev_grads)
-    moved, turned, bent, steepness = (norms.total(each, axes) for each in sums)
+    products = inner_products(
+        _pairs, (seen_params, seen_grads), (state.prev_params, state.prev_grads), axes
+    )
+    moved, turned, bent, steepness = (product.value for product in products)
 
     norm = jnp.sqrt(steepness)
     measurements = (
@@ -91,7 +91,9 @@ def _update(
         ratio(moved, turned),
         _angle(norm, state.prev_grad_norm, jnp.sqrt(turned)),
     )
-    read = jax.tree.map(lambda *leaves: sum(map(jnp.abs, leaves)), *sums)
+    read = jax.tree.map(
+        lambda *sums: sum(map(jnp.abs, sums)), *(p.read for p in products)
+    )
     prev_params = buffers.overwrite(state.prev_params, seen_params, after=read)
     return buffers.once_recorded(grads, prev_params, after=read), TrackCurvatureState(
         optax.safe_increment(state.count),
@@ -100,6 +102,10 @@ def _update(
         norm,
         *(jnp.where(state.count > 0, value, 0) for value in measurements),
     )
+
+
+def _pairs(step: jax.Array, turn: jax.Array, g: jax.Array) -> list[tuple]:
+    return [(step, step), (turn, turn), (step, turn), (g, g)]
 
 
 def _angle(a: jax.Array, b: jax.Array, opposite: jax.Array) -> jax.Array:

@@ -14,8 +14,8 @@ class Optimizer:
     """A builder, with a rate at which it solves the suite's problems.
 
     Attributes:
-      traits: Any of "norms" (it sums across leaves, and takes `axis_name`) and
-        "whole" (it refuses hand-split params).
+      traits: Any of "norms" (it sums across leaves, and takes `axis_name`),
+        "whole" (it refuses hand-split params) and "copies" (it needs temporaries).
     """
 
     builder: Callable
@@ -35,18 +35,22 @@ class Optimizer:
         )
 
 
-def tracked(learning_rate, eps=1e-8, weight_decay=0.0, axis_name=None):
+def tracked(learning_rate, b2=0.999, eps=1e-8, weight_decay=0.0, axis_name=None):
     """The tracker takes no steps, so it is tested in front of something that does."""
     return optax.chain(
         curvopt.track_curvature(axis_name=axis_name),
-        curvopt.angulargrad(learning_rate, eps=eps, weight_decay=weight_decay),
+        curvopt.angulargrad(learning_rate, b2=b2, eps=eps, weight_decay=weight_decay),
     )
 
 
 OPTIMIZERS = {
     "roc": Optimizer(curvopt.roc, 0.003, traits="norms"),
-    "roc-nesterov": Optimizer(curvopt.roc, 0.003, {"nesterov": True}, "norms"),
+    "roc-leaf": Optimizer(
+        curvopt.roc, 0.003, {"granularity": "leaf", "nesterov": True}, "norms"
+    ),
+    "roc-element": Optimizer(curvopt.roc, 0.003, {"granularity": "element"}),
+    "roc-sketch": Optimizer(curvopt.roc, 0.003, {"history": "sketch"}, "norms whole"),
     "angulargrad-cos": Optimizer(curvopt.angulargrad, 0.01),
     "angulargrad-tan": Optimizer(curvopt.angulargrad, 0.01, {"variant": "tan"}),
-    "track_curvature": Optimizer(tracked, 0.01, traits="norms"),
+    "track_curvature": Optimizer(tracked, 0.01, traits="norms copies"),
 }

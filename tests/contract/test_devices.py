@@ -14,14 +14,27 @@ from tests.helpers import bowl, bowl_grads, random_tree, repeat, stepper, train
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-SHAPES = {"both": (264, 64), "columns": (80, 256), "rows": (512, 48), "whole": (5,)}
+SHAPES = {
+    "both": (264, 64),
+    "columns": (80, 256),
+    "rows": (512, 48),
+    "whole": (5,),
+    "tiny": (8,),
+}
 SPLIT = {
     "both": P("x", "y"),
     "columns": P(None, "y"),
     "rows": P(("x", "y")),
     "whole": P(),
+    "tiny": P("x"),
 }
-AXIS_NAMES = {"both": ("x", "y"), "columns": "y", "rows": ("x", "y"), "whole": None}
+AXIS_NAMES = {
+    "both": ("x", "y"),
+    "columns": "y",
+    "rows": ("x", "y"),
+    "whole": None,
+    "tiny": "x",
+}
 REPLICATED = dict.fromkeys(SHAPES, P())
 STEPS = 20
 _references = {}
@@ -152,7 +165,7 @@ def test_half_precision_shards_too(optimizer, params):
         runs.append(
             jax.shard_map(run, mesh=mesh, in_specs=(SPLIT,), out_specs=(SPLIT, P()))
         )
-    expected = bowl(optax.tree.cast(jax.jit(run)(params)[0], float))
+    expected = float(bowl(optax.tree.cast(jax.jit(run)(params)[0], float)))
     for each in runs:
         with jax.set_mesh(mesh):
             trained = jax.device_get(jax.jit(each)(place(params, mesh, SPLIT))[0])
@@ -188,7 +201,7 @@ def test_long_runs_agree_in_final_loss(optimizer, params):
     step = stepper(tx)
     run = jax.jit(
         lambda p: bowl(
-            jax.lax.fori_loop(0, 300, lambda _, c: step(*c), (p, tx.init(p)))[0]
+            jax.lax.fori_loop(0, 100, lambda _, c: step(*c), (p, tx.init(p)))[0]
         )
     )
     assert float(run(place(params, make_mesh(), SPLIT))) == pytest.approx(

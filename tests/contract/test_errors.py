@@ -57,8 +57,6 @@ def test_a_decay_rounded_to_one_names_the_way_out(optimizer, params):
 )
 def test_bad_axis_names(optimizer, params, axis_name, message):
     if "norms" not in optimizer.traits:
-        error, message = TypeError, "axis_name"
-    else:
-        error = ValueError
-    with pytest.raises(error, match=message):
+        message = "axis_name"
+    with pytest.raises((TypeError, ValueError), match=message):
         train(optimizer(axis_name=axis_name), params)

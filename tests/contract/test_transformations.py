@@ -16,8 +16,9 @@ def scanned(tx, params, steps=5, gradient=bowl_grads):
     return jax.lax.scan(lambda carry, _: (step(*carry), None), start, length=steps)[0]
 
 
+@pytest.mark.usefixtures("x64")
 def test_eager_scan_and_cond_agree_with_jit(optimizer, params):
-    tx = optimizer()
+    tx, params = optimizer(), optax.tree.cast(params, float)
     step = stepper(tx)
     maybe = jax.jit(
         lambda *carry: jax.lax.cond(carry[0]["b"][0] < 99, step, lambda *c: c, *carry)
@@ -28,7 +29,7 @@ def test_eager_scan_and_cond_agree_with_jit(optimizer, params):
         scanned(tx, params),
         repeat(maybe, params, tx.init(params), 5),
     ):
-        chex.assert_trees_all_close(found, expected, atol=1e-5)
+        chex.assert_trees_all_close(found, expected, rtol=0, atol=1e-9)
 
 
 def test_vmap_over_problems_and_hyperparameters(optimizer, params):
@@ -111,7 +112,7 @@ def test_meta_gradients_match_finite_differences(optimizer):
     start = random_tree((5,))
     loss = jax.jit(lambda rate: bowl(scanned(optimizer(rate), start)[0]))
     slope = (loss(0.05 + 1e-6) - loss(0.05 - 1e-6)) / 2e-6
-    assert jax.grad(loss)(0.05) == pytest.approx(slope, rel=1e-5)
+    assert jax.grad(loss)(0.05) == pytest.approx(float(slope), rel=1e-5)
 
 
 @pytest.mark.skipif(
@@ -132,7 +133,8 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
         jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
     )
     float32_bytes = 4 * sum(leaf.size for leaf in params)
-    assert compiled.memory_analysis().temp_size_in_bytes < float32_bytes / 10
+    allowed = 2.1 if "copies" in optimizer.traits else 0.1
+    assert compiled.memory_analysis().temp_size_in_bytes < allowed * float32_bytes
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -1,5 +1,7 @@
 """Whole trajectories and random sequences, against the NumPy transcriptions."""
 
+from functools import partial
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 def falling(step):
-    return 0.3 / (1 + 0.125 * np.float64(1) * step)
+    return 0.3 / (1 + np.float64(0.125) * step)
 
 
 ROC = curvopt.roc, equations.Roc
@@ -27,6 +29,16 @@ CASES = {
     "roc-schedule": (*ROC, {"learning_rate": falling, "weight_decay": 0.1}),
     "roc-nesterov": (*ROC, {"learning_rate": 0.2, "nesterov": True, "momentum": 0.6}),
     "roc-clipped": (*ROC, {"learning_rate": 0.1, "s_min": 0.5, "s_max": 0.6}),
+    "roc-leaf": (
+        partial(curvopt.roc, granularity="leaf"),
+        equations.LeafRoc,
+        {"learning_rate": falling},
+    ),
+    "roc-element": (
+        partial(curvopt.roc, granularity="element"),
+        equations.ElementRoc,
+        {"learning_rate": falling},
+    ),
     "cos": (*ANGULAR, {"learning_rate": 0.05}),
     "cos-schedule": (*ANGULAR, {"learning_rate": falling, "weight_decay": 0.1}),
     "tan": (*ANGULAR, {"learning_rate": 0.05, "variant": "tan", "eps": 1e-2}),
@@ -35,6 +47,12 @@ CASES = {
 every_case = pytest.mark.parametrize(
     ("build", "oracle", "options"), CASES.values(), ids=CASES
 )
+
+
+def transcription(oracle, options, params):
+    if oracle is equations.LeafRoc:
+        return oracle([len(flat(leaf)) for leaf in jax.tree.leaves(params)], **options)
+    return oracle(**options)
 
 
 def gradient(theta):
@@ -63,10 +81,9 @@ def test_trajectories_match(build, oracle, options, mode):
     tx = build(**options)
     update = mode(tx.update)
     for bound in (np.inf, 0.7):
-        literal = oracle(**options)
         theta = np.random.default_rng(0).standard_normal(10)
         params = as_tree(theta)
-        state = tx.init(params)
+        state, literal = tx.init(params), transcription(oracle, options, params)
         for _ in range(40):
             theta = np.clip(theta + literal(theta, gradient(theta)), -bound, bound)
             updates, state = update(as_tree(gradient(flat(params))), state, params)
@@ -88,7 +105,8 @@ DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"
 
 
 @pytest.mark.parametrize(
-    "case", ["roc-schedule", "roc-nesterov", "cos", "tan-schedule"]
+    "case",
+    ["roc-schedule", "roc-nesterov", "roc-leaf", "roc-element", "cos", "tan-schedule"],
 )
 @given(
     shapes=TREES,
@@ -105,7 +123,7 @@ def test_random_sequences_match(case, shapes, dtype, sizes, seeds):
         )
         for step, size in enumerate(sizes)
     ]
-    literal = oracle(**options)
+    literal = transcription(oracle, options, pairs[0][0])
     # The result rounds once to its dtype; 1 − β₂ᵗ costs the working dtype more.
     precision = float(jnp.finfo(dtype).eps)
     tolerance = precision if precision > 1e-4 else 2000 * precision

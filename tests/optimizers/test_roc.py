@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import curvopt
-from tests.helpers import feed, random_tree, train
+from tests.helpers import feed, flat, random_tree, train
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -52,6 +52,22 @@ def test_radius_is_the_inverse_squared_curvature(c):
     assert state.step_scale == pytest.approx(np.clip(1 / c**2, 0.1, 10), rel=1e-9)
 
 
+def test_large_and_small_leaves_count_alike():
+    pairs = [
+        tuple(random_tree([[(3,), (70, 70), (2, 2)]] * 2, seed)) for seed in (0, 1)
+    ]
+    step, turn = (flat(new) - flat(old) for old, new in zip(*pairs, strict=True))
+    _, state = feed(curvopt.scale_by_roc(eps=0), pairs)
+    assert state.radius == pytest.approx(step @ step / (turn @ turn), rel=1e-12)
+
+
+def test_element_steps_are_newtons_on_a_separable_quadratic():
+    curvatures = jnp.geomspace(0.1, 10, 9)
+    tx = curvopt.roc(1.0, 0.0, eps=0, granularity="element")
+    params, _ = train(tx, jnp.ones(9), 2, lambda x: curvatures * x)
+    chex.assert_trees_all_close(params, jnp.zeros(9), atol=1e-12)
+
+
 def test_the_first_step_takes_the_floor_wherever_params_are():
     tx = curvopt.scale_by_roc()
     updates, _ = tx.update(1.0, tx.init(0.0), 100.0)
@@ -74,6 +90,18 @@ def test_an_unchanged_gradient_without_eps(moved_to, scale):
         ({"momentum": -0.1}, ValueError, r"`momentum` must be in \[0, 1\)"),
         ({"momentum": None}, TypeError, "`momentum` must be a real scalar"),
         ({"momentum": lambda step: 0.9}, TypeError, "inject_hyperparams"),
+        ({"granularity": "layer"}, ValueError, "`granularity` must be one of"),
+        ({"history": "none"}, ValueError, "`history` must be one of"),
+        (
+            {"granularity": "element", "history": "sketch"},
+            ValueError,
+            "needs every coordinate",
+        ),
+        (
+            {"granularity": "element", "axis_name": "x"},
+            ValueError,
+            "leave `axis_name` out",
+        ),
         ({"nesterov": "yes"}, ValueError, "`nesterov` must be one of"),
     ],
 )

@@ -20,6 +20,7 @@ from curvopt.bench.contestants import (
     ANGULAR_TAN,
     RMSPROP,
     ROC,
+    ROC_SKETCH,
     SGD,
 )
 from curvopt.bench.problem import Contestant, Problem, constant
@@ -144,7 +145,7 @@ def _reproduce(
         ],
     )
     if task.train is not None:
-        _report_epochs(report, runner, experiment.rates)
+        _report_epochs(report, runner, {**experiment.rates, ROC_SKETCH: 1e-2})
 
     with_paths = task.name == "rosenbrock"
     figure, axes = panels(1 + with_paths, 2)

@@ -1,0 +1,1 @@
+"""ROC: momentum SGD, scaled by the radius of curvature."""

@@ -1,0 +1,105 @@
+import dataclasses
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from curvopt.bench import cli, datasets, results, trees, workloads
+from curvopt.bench.contestants import MUON
+from curvopt.bench.models import Transformer
+from curvopt.bench.runner import Runner
+from curvopt.bench.suites import scaling, sketch, train
+from tests.bench.test_commands import rows
+
+
+@pytest.mark.parametrize(
+    ("target", "steps"),
+    [(1 / 800, 800), (1 / 300, 300), (1 / 1000, 1000), (1 / 1601, math.inf), (1, 50)],
+)
+def test_steps_to_target_on_a_power_law(target, steps):
+    assert train.steps_to_target(lambda n: 1 / n, target, 800) == pytest.approx(steps)
+
+
+def test_a_shorter_run_that_diverges_is_not_interpolated():
+    def loss_after(steps):
+        return 1.0 if steps >= 800 else math.inf
+
+    assert train.steps_to_target(loss_after, 2.0, 800) == 800
+
+
+def test_the_race_reports_steps_to_adamws_loss(report):
+    problem = dataclasses.replace(workloads.digits(), steps=64)
+    train.run(report, [problem], ["roc"])
+    table = rows(report.out / "digits.md")
+    assert list(table) == ["AdamW", "ROC"]
+    assert table["AdamW"][2] == "64"
+    assert table["AdamW"][-1] == "1.00"
+    assert (report.out / "train.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("fashion-cnn", datasets.FASHION_MNIST["test_labels"]),
+        ("autoencoder", datasets.MNIST["test_labels"]),
+        ("transformer", datasets.SHAKESPEARE),
+    ],
+)
+def test_workloads_learn(report, data_folders, name, source):
+    problem = train.WORKLOADS[name](data_folders(source), "small")
+    (trial,) = Runner(problem, report.out, report.progress).trials(MUON, 0.01, [0], 40)
+    assert trial.loss() < 0.75 * trial.curve[0][1]
+
+
+def test_the_transformer_cannot_see_ahead():
+    model, tokens = Transformer(5, 8, 1, 2), np.array([[0, 1, 2, 3], [0, 1, 2, 4]])
+    logits, _ = jax.jit(model.init_with_output)(jax.random.key(0), tokens)
+    np.testing.assert_allclose(logits[0, :3], logits[1, :3], atol=1e-6)
+    assert not np.allclose(logits[0, 3], logits[1, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("mlp", 109_386), ("resnet50", 25_557_032), ("gpt2", 124_439_808)],
+)
+def test_trees_have_their_models_sizes(name, parameters):
+    assert sum(map(math.prod, trees.TREES[name]())) == parameters
+
+
+def test_step_measures_each_interface(tmp_path):
+    cli.main(
+        [
+            "bench",
+            "step",
+            *["--tree", "mlp", "--dtype", "float32", "--optimizer", "roc"],
+            "--out",
+            str(tmp_path),
+        ]
+    )
+    records = results.load(tmp_path / "step.json")["records"]
+    assert len(records) == 4
+    for case, costs in records.items():
+        assert costs["ROC"]["state_bytes"] / costs["Adam"][
+            "state_bytes"
+        ] == pytest.approx(1.5, rel=1e-3)
+        assert ("temporary_bytes" in costs["ROC"]) == ("eager" not in case)
+    assert "(1.50)" in (tmp_path / "step.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("make", [sketch.sparse_embedding, sketch.rank_one])
+def test_the_sketched_radius_is_close_in_training(make):
+    errors = sketch.errors(dataclasses.replace(make(), steps=100), rate=1.0)
+    assert 0 < np.percentile(errors, 95) < 0.1
+
+
+def test_element_granularity_takes_a_third_of_the_steps(report, monkeypatch):
+    monkeypatch.setattr(scaling, "MOMENTA", (0.0, 0.7))
+    monkeypatch.setattr(
+        scaling, "BUILDERS", {k: scaling.BUILDERS[k] for k in ("ROC", "ROC element")}
+    )
+    scaling.run(report, ["separable"])
+    whole, element = (
+        int(row[0].split()[0]) for row in rows(report.out / "scaling.md").values()
+    )
+    assert element <= whole / 3
