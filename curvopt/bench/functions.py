@@ -45,7 +45,7 @@ def quadratic(
     )
 
 
-def rosenbrock_function(point: jax.Array) -> jax.Array:
+def rosenbrock_function(point: jax.Array | np.ndarray) -> jax.Array:
     """Rosenbrock's valley, with its minimum at (1, 1)."""
     x, y = point
     return (1 - x) ** 2 + 100 * (y - x**2) ** 2

@@ -23,7 +23,9 @@ def digits() -> Problem:
     """A small network on scikit-learn's 1,797 images of digits."""
     pixels, labels = load_digits(return_X_y=True)
     shuffled = np.random.default_rng(0).permutation(len(labels))
-    splits = _split(np.float32(pixels / 16)[shuffled], labels[shuffled], 1200, 1500)
+    splits = _split(
+        pixels[shuffled].astype(np.float32) / 16, labels[shuffled], 1200, 1500
+    )
     return _problem("digits", models.Mlp((64, 10)), splits, _classify, 500, 64)
 
 

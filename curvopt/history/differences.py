@@ -70,7 +70,9 @@ def inner_products(
     products = []
     for which in range(len(pairs(None, None, None))):
         parts = [each[which] for each in sums]
-        read = structure.unflatten([parts[group_of[i]] for i in range(len(rows))])
+        read = jax.tree.unflatten(
+            structure, [parts[group_of[i]] for i in range(len(rows))]
+        )
         products.append(InnerProduct(add_up(parts, group_axes), read))
     return products
 

@@ -47,9 +47,10 @@ def map_leaves(function: Callable[..., Any], *trees: Tree, results: int = 1) -> 
     mapped = jax.tree.map(function, *trees)
     if results == 1:
         return mapped
-    outer = jax.tree.structure(trees[0])
-    rows = outer.flatten_up_to(mapped)
-    return tuple(outer.unflatten([row[i] for row in rows]) for i in range(results))
+    return tuple(
+        jax.tree.map(lambda _, row, i=i: row[i], trees[0], mapped)
+        for i in range(results)
+    )
 
 
 def map_coordinates(rule: Callable[..., Any], *trees: Tree, results: int = 1) -> Any:

@@ -72,12 +72,7 @@ def check_inexact(name: str, tree: Tree) -> None:
 
 def check_same_tree(grads: Tree, other: Tree, other_name: str) -> None:
     """Requires equal structures and shapes, so that nothing broadcasts silently."""
-    (ours, our_structure), (theirs, their_structure) = map(
-        jax.tree.flatten, (grads, other)
-    )
-    if our_structure == their_structure and all(
-        np.shape(a) == np.shape(b) for a, b in zip(ours, theirs, strict=True)
-    ):
+    if _layout(grads) == _layout(other):
         return
     raise ValueError(
         f"The gradients and {other_name} do not match: {_difference(grads, other)}. "
@@ -85,10 +80,15 @@ def check_same_tree(grads: Tree, other: Tree, other_name: str) -> None:
     )
 
 
+def _layout(tree: Tree) -> tuple:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [getattr(leaf, "shape", ()) for leaf in leaves]
+
+
 def _difference(left: Tree, right: Tree) -> str:
     ours, theirs = (
         {
-            jax.tree_util.keystr(path): f"shape {np.shape(leaf)}"
+            jax.tree_util.keystr(path): f"shape {getattr(leaf, 'shape', ())}"
             for path, leaf in jax.tree.leaves_with_path(tree)
         }
         for tree in (left, right)

@@ -51,7 +51,10 @@ def init(params: Tree) -> ScaleByElementRocState:
     """The state before the first step."""
     return ScaleByElementRocState(
         jnp.zeros((), jnp.int32),
-        *map(buffers.full_like, (params, params, widen(params), widen(params))),
+        buffers.full_like(params),
+        buffers.full_like(params),
+        buffers.full_like(widen(params)),
+        buffers.full_like(widen(params)),
         tuple(jnp.zeros((), scalar_dtype(params)) for _ in range(3)),
     )
 

@@ -74,9 +74,9 @@ def update(
     radius = ratio(moved.value, turned.value + eps)
     radius = jnp.where(state.count > 0, radius, 0)
     scale = clipped(radius, s_min, s_max)
-    leaves = jax.tree.structure(grads)
-    scales = leaves.unflatten(
-        list(scale) if scale.ndim else [scale] * leaves.num_leaves
+    leaves, structure = jax.tree.flatten(grads)
+    scales = jax.tree.unflatten(
+        structure, scale if scale.ndim else [scale] * len(leaves)
     )
     updates = jax.tree.map(_scaled_leaf, grads, scales)
 
