@@ -1,5 +1,8 @@
 """Curvature-aware optimizers for JAX, as Optax transformations."""
 
+import importlib
+from types import ModuleType
+
 from curvopt.diagnostics import diagnostics
 from curvopt.optimizers.angulargrad import (
     ScaleByAngularGradState,
@@ -23,3 +26,10 @@ __all__ = [
     "scale_by_roc",
     "track_curvature",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads `curvopt.bench` on first use."""
+    if name == "bench":
+        return importlib.import_module("curvopt.bench")
+    raise AttributeError(f"module 'curvopt' has no attribute {name!r}")

@@ -1,5 +1,8 @@
 """Small loops and trees that many tests share."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,3 +67,16 @@ def feed(tx, pairs):
         updates, state = tx.update(grads, state, params)
         all_updates.append(updates)
     return all_updates, state
+
+
+def collectives(compiled):
+    """The kind and result shapes of each collective in a compiled program."""
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    return [(kind, re.findall(r"\[([\d,]*)\]", shapes)) for shapes, kind in found]
+
+
+def traffic(compiled):
+    """How many numbers a device receives in a compiled program."""
+    shapes = [shape for _, shapes in collectives(compiled) for shape in shapes]
+    return sum(math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)

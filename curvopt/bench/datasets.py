@@ -3,7 +3,7 @@
 import gzip
 import hashlib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,8 +66,22 @@ SHAKESPEARE = Source(
 
 def read(source: Source, folders: Sequence[Path]) -> bytes:
     """A file's verified content. Only without `folders` is anything downloaded."""
-    path = _find(source, folders) if folders else _download(source)
-    return _verified(path, source, f"{path}", "Replace or delete it.")
+    if not folders:
+        path = _download(source)
+        return _verified(path, source, f"{path}", "Delete it.")
+    refusals = []
+    # MNIST and Fashion-MNIST share their file names, so a wrong file is passed over.
+    for path in _candidates(source, folders):
+        try:
+            return _verified(path, source, f"{path}", f"Get it from {source.url}.")
+        except BenchError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+    raise BenchError(
+        f"{source.path} is missing from {', '.join(map(str, folders))}. Put it there "
+        f"(from {source.url}), or leave out --data and CURVOPT_DATA to download it."
+    )
 
 
 def images(
@@ -77,16 +91,12 @@ def images(
     return {part: _parse_idx(read(source, folders)) for part, source in sources.items()}
 
 
-def _find(source: Source, folders: Sequence[Path]) -> Path:
+def _candidates(source: Source, folders: Sequence[Path]) -> Iterator[Path]:
     for name in (source.path, Path(source.path).name):
         for folder in folders:
             for spelling in (name, name.removesuffix(".gz")):
                 if (path := folder.expanduser() / spelling).is_file():
-                    return path
-    raise BenchError(
-        f"{source.path} is missing from {', '.join(map(str, folders))}. Put it there "
-        f"(from {source.url}), or leave out --data and CURVOPT_DATA to download it."
-    )
+                    yield path
 
 
 def _download(source: Source) -> Path:

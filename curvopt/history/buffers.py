@@ -17,7 +17,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from curvopt.history.norms import on_several_devices
 from curvopt.history.precision import Tree, cast, cast_like, widen
+
+# Smaller arrays are still in the cache when they are read again.
+_LEAST_UNCACHED = 2**18
 
 
 def full_like(tree: Tree, value: Any = 0) -> Tree:
@@ -48,6 +52,7 @@ def overwrite(previous: Tree, current: Tree, *, after: Tree) -> Tree:
       after: For each leaf, a non-negative scalar or array that depends on every
         read of that leaf of `previous`.
     """
+    after = jax.tree.map(_cheapest_witness, after)
     return jax.tree.map(_first_of, cast_like(current, previous), previous, after)
 
 
@@ -66,6 +71,17 @@ def once_recorded(updates: Tree, record: Tree, *, after: Tree) -> Tree:
         return _first_of(update, _as_stored(copy), after) if same else update
 
     return jax.tree.map(hold, updates, record, after)
+
+
+def _cheapest_witness(after: jax.Array) -> jax.Array:
+    """One entry spares a CPU a pass over the array, but would split a GPU's kernel."""
+    if after.size < _LEAST_UNCACHED or on_several_devices(after):
+        return after
+    return jax.lax.platform_dependent(
+        after,
+        cpu=lambda x: jnp.broadcast_to(x[(0,) * x.ndim], x.shape),
+        default=lambda x: x,
+    )
 
 
 def _as_stored(leaf: jax.Array) -> jax.Array:

@@ -63,6 +63,17 @@ def totals(sums: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
     return jnp.stack(list(map(jax.lax.psum, sums, axes)), dtype=scalar_dtype(sums))
 
 
+def zero(tree: Tree, axis_name: Any) -> jax.Array:
+    """A zero of the type that a `total` over `tree` has, as a loop's carry must."""
+    leaves, result = jax.tree.leaves(tree), jnp.zeros((), scalar_dtype(tree))
+    if any(map(varying_axes, leaves)):
+        summed = splitting_axes(leaves, leaf_axes(axis_name, tree))
+        unsummed = map(frozenset.difference, map(varying_axes, leaves), summed)
+        for name in frozenset().union(*unsummed):
+            result += 0 * jax.lax.axis_index(name)
+    return result
+
+
 def mean(tree: Tree, axes: LeafAxes) -> jax.Array:
     """The mean of all real coordinates on all devices, or 0 if there are none."""
     leaves = jax.tree.leaves(tree)

@@ -85,3 +85,12 @@ def ratio(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
     undefined = denominator == 0
     quotient = numerator / jnp.where(undefined, 1, denominator)
     return jnp.where(undefined & (numerator > 0), jnp.inf, quotient)
+
+
+def tanh_up_to_one(x: jax.Array) -> jax.Array:
+    """tanh on [−1, 1], to rounding, in far fewer CPU cycles than the general one."""
+    if x.dtype != jnp.float32:
+        return jnp.tanh(x)
+    # Lambert's continued fraction, cut after five terms.
+    square = x * x
+    return x * (945 + square * (105 + square)) / (945 + square * (420 + 15 * square))

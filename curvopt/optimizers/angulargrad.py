@@ -9,7 +9,14 @@ import optax
 from jax.typing import ArrayLike
 
 from curvopt.history import buffers
-from curvopt.history.precision import Tree, map_coordinates, root, saturate, widen
+from curvopt.history.precision import (
+    Tree,
+    map_coordinates,
+    root,
+    saturate,
+    tanh_up_to_one,
+    widen,
+)
 from curvopt.optimizers import assembly, checks
 
 Variant = Literal["cos", "tan"]
@@ -149,7 +156,7 @@ def _update(
             phi = jnp.minimum(phi, jnp.tanh(tan) / 2 + 0.5)
         else:
             cos = run * jax.lax.rsqrt(rise**2 + run**2)
-            phi = jnp.maximum(phi, jnp.tanh(cos) / 2 + 0.5)
+            phi = jnp.maximum(phi, tanh_up_to_one(cos) / 2 + 0.5)
         correction = jnp.sqrt(1 - beta2**t) / (1 - beta1**t)
         return correction * phi * m / (root(v) + epsilon), m, v, phi
 

@@ -1,10 +1,12 @@
 """Turns bare update rules and Optax's pieces into safe transformations."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from curvopt.history.buffers import full_like
@@ -29,7 +31,7 @@ def transformation(
     def checked_init(params: Tree) -> Any:
         checks.check_inexact("params", params)
         # The jit puts scalars on the params' devices, where `update` leaves them.
-        return jax.jit(init)(params)
+        return jax.jit(init)(jax.tree.map(_as_array, params))
 
     def checked_update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
@@ -66,28 +68,56 @@ def trace(decay: Any, nesterov: bool) -> optax.GradientTransformation:
     """`optax.trace`, with its buffer in the working dtype and sharded like params."""
     return optax.GradientTransformation(
         lambda params: optax.TraceState(full_like(widen(params))),
-        optax.trace(decay, nesterov).update,
+        lambda updates, state, params=None: _traced(updates, state, decay, nesterov),
     )
 
 
 def add_decayed_weights(
-    weight_decay: optax.ScalarOrSchedule, mask: Any
+    weight_decay: optax.ScalarOrSchedule,
+    mask: Any,
+    factor: optax.Schedule | None = None,
 ) -> optax.GradientTransformation:
-    """`optax.add_decayed_weights`, but a decay of zero needs no `params`."""
-    inner = optax.add_decayed_weights(weight_decay, mask)
+    """`optax.add_decayed_weights`, but a decay of zero never looks at `params`.
+
+    Args:
+      weight_decay: A scalar or a schedule.
+      mask: Which leaves decay.
+      factor: A schedule that multiplies the decay.
+    """
+    decay = as_schedule(weight_decay)
+    inner = optax.add_decayed_weights(
+        (lambda count: factor(count) * decay(count)) if factor else weight_decay, mask
+    )
+    idle = (
+        not callable(weight_decay)
+        and checks.concrete("weight_decay", weight_decay) == 0
+    )
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        if params is not None:
-            return inner.update(updates, state, params)
-        if callable(weight_decay) or checks.concrete("weight_decay", weight_decay) != 0:
+        if idle:
+            # The count still runs, in case a resumed run turns the decay on.
+            return updates, jax.tree.map(optax.safe_increment, state)
+        if params is None:
             raise ValueError(
                 "`params` is needed by weight decay: call `update(grads, state, "
                 "params)`. Under optax.inject_hyperparams, a decay of zero needs no "
                 "`params` if 'weight_decay' is in `static_args`."
             )
-        return updates, state
+        return inner.update(updates, state, params)
 
     return optax.GradientTransformation(inner.init, update)
+
+
+# In eager code the jit also keeps the updates and the trace in separate buffers.
+@functools.partial(jax.jit, static_argnames="nesterov")
+def _traced(updates: Tree, state: Any, decay: Any, nesterov: bool) -> tuple[Tree, Any]:
+    return optax.trace(decay, nesterov).update(updates, state)
+
+
+def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)
+    return leaf
 
 
 def _differentiated(params: Tree, grads: Tree) -> Tree:

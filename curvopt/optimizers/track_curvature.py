@@ -9,7 +9,7 @@ import optax
 
 from curvopt.history import buffers, norms
 from curvopt.history.differences import inner_products
-from curvopt.history.precision import Tree, ratio, root, scalar_dtype
+from curvopt.history.precision import Tree, ratio, root
 from curvopt.optimizers import assembly, checks
 
 
@@ -61,15 +61,16 @@ def track_curvature(*, axis_name: Any = None) -> optax.GradientTransformationExt
     def update(grads: Tree, state: TrackCurvatureState, params: Tree) -> Any:
         return _update(grads, state, params, norms.leaf_axes(axis_name, grads))
 
-    return assembly.transformation(_init, update, params_needed_by="track_curvature")
+    init = functools.partial(_init, axis_name=axis_name)
+    return assembly.transformation(init, update, params_needed_by="track_curvature")
 
 
-def _init(params: Tree) -> TrackCurvatureState:
+def _init(params: Tree, axis_name: Any) -> TrackCurvatureState:
     return TrackCurvatureState(
         jnp.zeros((), jnp.int32),
         buffers.full_like(params),
         buffers.full_like(params),
-        *(jnp.zeros((), scalar_dtype(params)) for _ in range(4)),
+        *(norms.zero(params, axis_name) for _ in range(4)),
     )
 
 

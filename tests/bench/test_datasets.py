@@ -94,3 +94,10 @@ def test_real_mnist(data_folders):
     )
     assert arrays["train_images"].shape == (60_000, 28, 28)
     assert list(arrays["test_labels"][:5]) == [7, 2, 1, 0, 4]
+
+
+def test_another_data_sets_file_of_the_same_name_is_passed_over(tmp_path):
+    for folder, content in ("other", b"other"), ("right", PACKED):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "x.gz").write_bytes(content)
+    assert datasets.read(SOURCE, [tmp_path / "other", tmp_path / "right"]) == CONTENT

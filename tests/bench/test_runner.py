@@ -37,7 +37,7 @@ def test_the_best_rate_lies_inside_the_rates_tried(optimum):
 
     def score(rate):
         tried.append(rate)
-        return abs(math.log(rate / optimum))
+        return (abs(math.log(rate / optimum)),)
 
     best = best_rate(score, 1.0, Search(trials=14))
     assert len(set(tried)) == 14
@@ -45,9 +45,17 @@ def test_the_best_rate_lies_inside_the_rates_tried(optimum):
     assert best == pytest.approx(optimum, rel=0.15)
 
 
+def test_tuning_leaves_a_plateau_of_rates_that_are_too_high():
+    def score(rate):
+        dead = 2.3 + 1e-4 * abs(math.log(rate))
+        return (dead if rate > 0.05 else 1 + abs(math.log(rate / 0.01)) / 10,)
+
+    assert best_rate(score, 1.0, Search(trials=6)) == pytest.approx(0.01, rel=0.3)
+
+
 def test_tuning_gives_up_when_every_rate_diverges():
     with pytest.raises(BenchError, match="No best rate"):
-        best_rate(lambda rate: math.inf, 1.0, Search(trials=5))
+        best_rate(lambda rate: (math.inf,), 1.0, Search(trials=5))
 
 
 def test_tuning_looks_at_validation_data_alone(report):

@@ -87,9 +87,16 @@ def test_step_measures_each_interface(tmp_path):
     assert "(1.50)" in (tmp_path / "step.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("make", [sketch.sparse_embedding, sketch.rank_one])
-def test_the_sketched_radius_is_close_in_training(make):
-    errors = sketch.errors(dataclasses.replace(make(), steps=100), rate=1.0)
+@pytest.mark.parametrize(
+    ("make", "rate"),
+    [
+        (sketch.sparse_embedding, 1.0),
+        (sketch.rank_one, 1.0),
+        (sketch.one_column, 0.003),
+    ],
+)
+def test_the_sketched_radius_is_close_in_training(make, rate):
+    errors = sketch.errors(dataclasses.replace(make(), steps=100), rate)
     assert 0 < np.percentile(errors, 95) < 0.1
 
 

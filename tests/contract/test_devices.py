@@ -1,5 +1,3 @@
-import re
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,16 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import curvopt
-from tests.helpers import bowl, bowl_grads, random_tree, repeat, stepper, train
+from tests.helpers import (
+    bowl,
+    bowl_grads,
+    collectives,
+    random_tree,
+    repeat,
+    stepper,
+    traffic,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -80,13 +87,6 @@ def whole_run(tx, **axes):
     return run
 
 
-def collectives(compiled):
-    """The kind and result shapes of each collective in a compiled program."""
-    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
-    return [(kind, re.findall(r"\[([\d,]*)\]", shapes)) for shapes, kind in found]
-
-
 @pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
@@ -114,19 +114,12 @@ def test_jit(optimizer, params, assert_same_result, kind, specs):
         )
         assert all(jax.tree.leaves(followed))
 
-    traffic = collectives(step)
     if "whole" in optimizer.traits:
-        sizes = [
-            np.prod([int(n) for n in s.split(",") if n])
-            for _, shapes in traffic
-            for s in shapes
-        ]
-        assert max(sizes, default=0) < params["both"].size
+        assert traffic(step) < optax.tree.size(params) / 3
     else:
-        assert all(
-            kind == "all-reduce" and set(shapes) == {""} for kind, shapes in traffic
-        )
-        assert bool(traffic) == (specs is SPLIT and "norms" in optimizer.traits)
+        sent = collectives(step)
+        assert all(kind == "all-reduce" and set(s) == {""} for kind, s in sent)
+        assert bool(sent) == (specs is SPLIT and "norms" in optimizer.traits)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +148,22 @@ def test_shard_map(optimizer, params, assert_same_result, specs, check_vma, axis
             jax.jit(run)(params)
     else:
         assert_same_result(*jax.jit(run)(params))
+
+
+def test_one_model_on_each_device(optimizer):
+    tx = optimizer(axis_name=()) if "norms" in optimizer.traits else optimizer()
+    models, mesh = (
+        random_tree((4, 256, 64)),
+        jax.make_mesh((4,), ("x",), (AxisType.Auto,)),
+    )
+
+    def run(model):
+        return whole_run(tx)(model)[0]
+
+    found = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(
+        models
+    )
+    chex.assert_trees_all_close(found[3:], jax.jit(run)(models[3:]), rtol=0, atol=1e-9)
 
 
 def test_half_precision_shards_too(optimizer, params):

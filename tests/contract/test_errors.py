@@ -23,7 +23,7 @@ def test_trees_that_do_not_match(optimizer, params, change, place):
     ):
         tx.update(params, tx.init(params), other)
     with pytest.raises(
-        ValueError, match=rf"gradients and the state do not match.*'{place}'"
+        ValueError, match=rf"gradients and the state .*do not match.*'{place}'"
     ):
         tx.update(params, tx.init(other), params)
 

@@ -99,6 +99,20 @@ def test_a_bad_gradient_shows(optimizer, params, bad):
     assert not np.isfinite(tx.update(grads, state, params)[0]["w"][0, 0])
 
 
+def test_a_masked_logit_spoils_no_update(optimizer):
+    params, grads = jnp.array([-jnp.inf, 1.0]), jnp.array([0.0, 1.0])
+    updates, _ = feed(optimizer(), [(params, grads)] * 3)
+    assert all(update[0] == 0 and -1 < update[1] < 0 for update in updates)
+
+
+def test_gradients_too_large_for_the_history_do_no_lasting_harm(optimizer):
+    params = jnp.ones(2, jnp.float16)
+    _, state = feed(
+        optimizer(), [(params, jnp.full(2, g)) for g in (1e6, 1e6, 1.0, 2.0)]
+    )
+    assert np.isfinite(flat(state)).all()
+
+
 def test_counters_saturate(optimizer, params):
     tx, top = optimizer(), np.iinfo(np.int32).max
     params, state = train(tx, params)

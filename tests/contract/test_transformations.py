@@ -57,6 +57,11 @@ def test_state_keeps_its_types(optimizer, params):
     assert types(tx.update(params, state, params)[1]) == types(state)
 
 
+def test_init_takes_shapes(optimizer, params):
+    shapes = jax.eval_shape(lambda: params)
+    chex.assert_trees_all_equal(optimizer().init(shapes), optimizer().init(params))
+
+
 def test_one_trace_serves_every_step(optimizer, params):
     tx = optimizer()
     chex.clear_trace_counter()
@@ -79,7 +84,6 @@ def test_no_buffer_is_shared(optimizer, params):
     tx, grads = optimizer(), bowl_grads(params)
     first = tx.init(params)
     updates, second = tx.update(grads, first, params)
-    # Updates are left out: optax.sgd, too, returns its trace as the update.
     for state in (first, second):
         leaves = jax.tree.leaves((params, grads, state))
         assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
@@ -121,7 +125,7 @@ def test_meta_gradients_match_finite_differences(optimizer):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("weight_decay", [0.0, 0.1])
 def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_decay):
-    shapes = [(2048, 1024), (1001, 2048), (3, 3, 256, 512), (512,)]
+    shapes = [(2048, 1024), (1001, 2048), (3, 3, 512, 512), (512,)]
     params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     tx = optimizer(weight_decay=weight_decay)
 
@@ -133,7 +137,9 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
         jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
     )
     float32_bytes = 4 * sum(leaf.size for leaf in params)
-    allowed = 2.1 if "copies" in optimizer.traits else 0.1
+    # A CPU widens a whole half-precision leaf before it cuts the slabs of a sketch.
+    widened = dtype == "bfloat16" and optimizer.options.get("history") == "sketch"
+    allowed = 2.2 if widened or "copies" in optimizer.traits else 0.1
     assert compiled.memory_analysis().temp_size_in_bytes < allowed * float32_bytes
 
 

@@ -4,11 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import curvopt
 from curvopt.bench import trees
 from curvopt.history.sketch import sketch
-from tests.helpers import random_tree, train
+from tests.helpers import random_tree, traffic, train
 
 SHAPES = [(512, 512), (5003, 64), (64, 5003), (3, 3, 128, 129), (300_001,), (16,) * 5]
 
@@ -38,6 +40,38 @@ def test_norms_survive_structure(shape):
         assert jnp.sum(sketch(leaf) ** 2) == pytest.approx(
             jnp.sum(leaf**2).item(), rel=0.07
         )
+
+
+@pytest.mark.parametrize("shape", [(512, 512), (4096, 100), (100, 4096), (30_000, 10)])
+def test_one_row_or_column_keeps_its_norm(shape):
+    rng = np.random.default_rng(0)
+    for line in np.s_[0], np.s_[-1], np.s_[:, 0], np.s_[:, 7], np.s_[:, -1]:
+        leaf = np.zeros(shape, np.float32)
+        leaf[line] = rng.standard_normal(leaf[line].shape)
+        assert np.sum(sketch(leaf) ** 2) == pytest.approx(np.sum(leaf**2), rel=0.05)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [
+        ((1024, 512), P("x")),
+        ((1024, 512), P(None, "x")),
+        ((1001, 512), P(None, "x")),
+        ((5000, 64), P("x")),
+        ((2, 2, 256, 512), P(None, None, "x")),
+        ((300_000,), P("x")),
+    ],
+    ids=str,
+)
+def test_sharding_changes_nothing_and_moves_little(shape, spec, kind):
+    leaf, mesh = random_tree(shape), jax.make_mesh((4,), ("x",), (kind,))
+    expected = np.asarray(sketch(leaf))
+    with jax.set_mesh(mesh):
+        split = jax.device_put(leaf, spec)
+        compiled = jax.jit(sketch).lower(split).compile()
+        np.testing.assert_allclose(compiled(split), expected, atol=1e-5)
+    assert traffic(compiled) < leaf.size / 10
 
 
 @pytest.mark.usefixtures("x64")

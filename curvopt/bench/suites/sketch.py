@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -37,6 +38,16 @@ def rank_one() -> Problem:
     return _regression("rank-one", (512, 512), inputs, 1, lambda w, x: x @ w)
 
 
+def one_column() -> Problem:
+    """The same, with each gradient all in one column, as a softmax's nearly is."""
+    inputs = np.random.default_rng(0).random((1000, 2048), np.float32)
+
+    def predict(w: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.sum(x * w[:, x[:, :128].argmax(-1)].T, -1)
+
+    return _regression("one-column", (2048, 128), inputs, 1, predict)
+
+
 def errors(problem: Problem, rate: float) -> np.ndarray:
     """The sketched radius's relative error, at each step after the first."""
 
@@ -51,7 +62,7 @@ def errors(problem: Problem, rate: float) -> np.ndarray:
 def run(report: Report, workloads: Sequence[Problem]) -> None:
     """Trains each problem once, at exact ROC's tuned rate."""
     rows = []
-    for problem in (*workloads, sparse_embedding(), rank_one()):
+    for problem in (*workloads, sparse_embedding(), rank_one(), one_column()):
         report.note(problem.name)
         rate = Runner(problem, report.out, report.progress).tune(ROC, train.SEARCH)
         found = 100 * errors(problem, rate)

@@ -45,6 +45,8 @@ def run(
 def _measure(
     field: Sequence[Contestant], tree: trees.Name, dtype: Dtype, interface: Interface
 ) -> dict[str, dict[str, float]]:
+    # Otherwise an earlier case's traces would shorten this one's compile times.
+    jax.clear_caches()
     rng = np.random.default_rng(0)
     params, grads = (
         {

@@ -1,12 +1,11 @@
 """ROC's public builders."""
 
-from functools import partial
 from typing import Any, Literal, get_args
 
 import optax
 from jax.typing import ArrayLike
 
-from curvopt.history import norms, sketch
+from curvopt.history import norms
 from curvopt.history.precision import Tree
 from curvopt.optimizers import assembly, checks
 from curvopt.optimizers.roc import by_element, by_norms
@@ -54,13 +53,15 @@ def scale_by_roc(
         if element:
             return by_element.update(*arguments)
         axes = norms.leaf_axes(axis_name, grads)
-        if sketched and any(axes or ()):
-            sketch.refuse_split_by_hand()
         return by_norms.update(
             *arguments, axes=axes, per_leaf=granularity == "leaf", sketched=sketched
         )
 
-    init = by_element.init if element else partial(by_norms.init, sketched=sketched)
+    def init(params: Tree) -> Any:
+        if element:
+            return by_element.init(params)
+        return by_norms.init(params, sketched=sketched, axis_name=axis_name)
+
     return assembly.transformation(init, update, params_needed_by="ROC")
 
 
@@ -122,7 +123,7 @@ def roc(
     checks.check_rates(learning_rate=learning_rate, weight_decay=weight_decay)
     checks.check_decays(momentum=momentum)
     checks.check_option("nesterov", nesterov, (False, True))
-    rate, decay = map(assembly.as_schedule, (learning_rate, weight_decay))
+    rate = assembly.as_schedule(learning_rate)
     return assembly.chain(
         scale_by_roc(
             s_min,
@@ -134,5 +135,5 @@ def roc(
         ),
         optax.scale_by_learning_rate(rate),
         assembly.trace(momentum, nesterov),
-        optax.add_decayed_weights(lambda count: -rate(count) * decay(count), mask),
+        assembly.add_decayed_weights(weight_decay, mask, lambda count: -rate(count)),
     )

@@ -68,10 +68,10 @@ def update(
     s_min, s_max, eps = optax.tree.cast(hyperparameters, scalar_dtype(grads))
 
     def smooth(average: jax.Array, change: jax.Array) -> jax.Array:
-        square = jnp.minimum(change**2, jnp.finfo(change.dtype).max / 2)
-        return SMOOTHING * average + (1 - SMOOTHING) * jnp.where(
-            state.count > 0, square, 0
-        )
+        # fmin caps ∞ − ∞ too, which would otherwise stay in the average for good.
+        square = jnp.fmin(change**2, jnp.finfo(change.dtype).max / 2)
+        square = jnp.where(state.count > 0, square, 0)
+        return SMOOTHING * average + (1 - SMOOTHING) * square
 
     def rule(g: jax.Array, moved: jax.Array, turned: jax.Array) -> jax.Array:
         return scaled(g, clipped(radius(moved, turned, eps), s_min, s_max))

@@ -1,7 +1,7 @@
 """The published radius, a ratio of norms, over the whole tree or each leaf."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import optax
 
 from curvopt.history import buffers, norms
 from curvopt.history.differences import inner_products
-from curvopt.history.precision import Tree, map_coordinates, ratio, scalar_dtype
+from curvopt.history.precision import Tree, map_coordinates, ratio
 from curvopt.history.sketch import sketch
 from curvopt.optimizers import checks
 from curvopt.optimizers.roc.bounds import clipped, scaled
@@ -37,14 +37,14 @@ class ScaleByRocState(NamedTuple):
     ceiling_fraction: jax.Array
 
 
-def init(params: Tree, *, sketched: bool) -> ScaleByRocState:
+def init(params: Tree, *, sketched: bool, axis_name: Any) -> ScaleByRocState:
     """The state before the first step."""
     seen = sketch(params) if sketched else params
     return ScaleByRocState(
         jnp.zeros((), jnp.int32),
         buffers.full_like(seen),
         buffers.full_like(seen),
-        *(jnp.zeros((), scalar_dtype(params)) for _ in range(4)),
+        *(norms.zero(params, axis_name) for _ in range(4)),
     )
 
 
@@ -61,8 +61,16 @@ def update(
 ) -> tuple[Tree, ScaleByRocState]:
     """S·g, and the next state."""
     s_min, s_max, eps = optax.tree.cast(hyperparameters, state.radius.dtype)
+    if sketched and any(norms.splitting_axes(jax.tree.leaves(params), axes)):
+        raise ValueError(
+            'history="sketch" cannot take params that are split by hand (shard_map, '
+            "or `axis_name`), since the result would depend on the split. Shard them "
+            'under jit, or use history="exact".'
+        )
     seen_params, seen_grads = sketch((params, grads)) if sketched else (params, grads)
-    checks.check_same_tree(seen_grads, state.prev_grads, "the state")
+    checks.check_same_tree(
+        seen_grads, state.prev_grads, "the state" + sketched * " (as sketches)"
+    )
     moved, turned = inner_products(
         _squares,
         (seen_params, seen_grads),
@@ -85,13 +93,22 @@ def update(
     def running_share(share: jax.Array, bound: jax.Array) -> jax.Array:
         return share + (jnp.mean(scale == bound, dtype=share.dtype) - share) / count
 
-    prev_params = buffers.overwrite(state.prev_params, seen_params, after=moved.read)
-    return buffers.once_recorded(
-        updates, prev_params, after=moved.read
-    ), ScaleByRocState(
+    def recorded(previous: Tree, seen: Tree, after: Tree) -> Tree:
+        # A sketch is stored as it is: `overwrite` would have XLA work it out twice.
+        copies = buffers.overwrite(previous, seen, after=after)
+        return jax.tree.map(
+            lambda g, new, copy: copy if new.shape == g.shape else new,
+            grads,
+            seen,
+            copies,
+        )
+
+    prev_params = recorded(state.prev_params, seen_params, moved.read)
+    updates = buffers.once_recorded(updates, prev_params, after=moved.read)
+    return updates, ScaleByRocState(
         count,
         prev_params,
-        buffers.overwrite(state.prev_grads, seen_grads, after=turned.read),
+        recorded(state.prev_grads, seen_grads, turned.read),
         radius.mean(),
         scale.mean(),
         running_share(state.floor_fraction, s_min),
