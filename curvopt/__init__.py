@@ -9,18 +9,23 @@ from curvopt.optimizers.angulargrad import (
     angulargrad,
     scale_by_angulargrad,
 )
+from curvopt.optimizers.quasi_newton.builder import best_params, quasi_newton
+from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc.builders import roc, scale_by_roc
 from curvopt.optimizers.roc.by_element import ScaleByElementRocState
 from curvopt.optimizers.roc.by_norms import ScaleByRocState
 from curvopt.optimizers.track_curvature import TrackCurvatureState, track_curvature
 
 __all__ = [
+    "QuasiNewtonState",
     "ScaleByAngularGradState",
     "ScaleByElementRocState",
     "ScaleByRocState",
     "TrackCurvatureState",
     "angulargrad",
+    "best_params",
     "diagnostics",
+    "quasi_newton",
     "roc",
     "scale_by_angulargrad",
     "scale_by_roc",

@@ -1,6 +1,5 @@
 """Scalars that show what curvopt's transformations are doing."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +11,16 @@ import optax
 from curvopt.history import norms
 from curvopt.history.precision import map_coordinates
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
+from curvopt.optimizers.quasi_newton.search import REST
+from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc import by_element
 from curvopt.optimizers.roc.bounds import clipped
 from curvopt.optimizers.roc.by_norms import ScaleByRocState
 from curvopt.optimizers.track_curvature import TrackCurvatureState
 
 Scalars = dict[str, jax.Array]
+# From a state and the user's `axis_name`.
+Reader = Callable[[Any, Any], Scalars]
 _ROC_QUANTITIES = "radius", "scale", "floor_fraction", "ceiling_fraction"
 
 
@@ -61,7 +64,7 @@ def _read(state: Any, axis_name: Any) -> Scalars:
     if jnp.ndim(_array(state.count)):
         return jax.vmap(lambda one: _read(one, axis_name))(state)
     _, reader = _READERS[type(state)]
-    return reader(state, norms.leaf_axes(axis_name, state.prev_grads))
+    return reader(state, axis_name)
 
 
 def _array(field: Any) -> jax.Array:
@@ -82,7 +85,13 @@ def _suffixes(paths: Sequence[tuple]) -> list[str]:
     ]
 
 
-def _read_roc(state: ScaleByRocState, axes: norms.LeafAxes) -> Scalars:
+def _over_coordinates(reader: Callable[[Any, norms.LeafAxes], Scalars]) -> Reader:
+    """Compiles a reader that sums over the state, for the axes that split it."""
+    jitted = jax.jit(reader, static_argnums=1)
+    return lambda state, names: jitted(state, norms.leaf_axes(names, state.prev_grads))
+
+
+def _read_roc(state: ScaleByRocState, axis_name: Any) -> Scalars:
     values = (
         state.radius,
         state.step_scale,
@@ -92,7 +101,7 @@ def _read_roc(state: ScaleByRocState, axes: norms.LeafAxes) -> Scalars:
     return dict(zip(_ROC_QUANTITIES, values, strict=True))
 
 
-@functools.partial(jax.jit, static_argnames="axes")
+@_over_coordinates
 def _read_element_roc(
     state: by_element.ScaleByElementRocState, axes: norms.LeafAxes
 ) -> Scalars:
@@ -113,7 +122,7 @@ def _read_element_roc(
     }
 
 
-@functools.partial(jax.jit, static_argnames="axes")
+@_over_coordinates
 def _read_angulargrad(state: ScaleByAngularGradState, axes: norms.LeafAxes) -> Scalars:
     phi = jax.tree.leaves(state.angular_coefficient)
     mean = norms.mean(phi, axes)
@@ -122,7 +131,7 @@ def _read_angulargrad(state: ScaleByAngularGradState, axes: norms.LeafAxes) -> S
     return {"coefficient_mean": mean, "coefficient_std": spread}
 
 
-def _read_curvature(state: TrackCurvatureState, axes: norms.LeafAxes) -> Scalars:
+def _read_curvature(state: TrackCurvatureState, axis_name: Any) -> Scalars:
     return {
         "along_path": state.path_curvature,
         "radius": state.radius,
@@ -130,7 +139,18 @@ def _read_curvature(state: TrackCurvatureState, axes: norms.LeafAxes) -> Scalars
     }
 
 
-_READERS: dict[type, tuple[str, Callable[[Any, Any], Scalars]]] = {
+def _read_quasi_newton(state: QuasiNewtonState, axis_name: Any) -> Scalars:
+    search = state.step_search
+    return {
+        "converged": _array(search.phase) == REST,
+        "grad_norm": search.best_grad_norm,
+        "rejections": search.rejections,
+        "surprises": search.surprises,
+    }
+
+
+_READERS: dict[type, tuple[str, Reader]] = {
+    QuasiNewtonState: ("quasi_newton", _read_quasi_newton),
     ScaleByRocState: ("roc", _read_roc),
     by_element.ScaleByElementRocState: ("roc", _read_element_roc),
     ScaleByAngularGradState: ("angulargrad", _read_angulargrad),

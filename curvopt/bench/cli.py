@@ -15,6 +15,7 @@ from curvopt.bench import contestants, interfaces, trees, workloads
 from curvopt.bench.errors import BenchError
 from curvopt.bench.report import Report
 from curvopt.bench.suites import demo as demo_suite
+from curvopt.bench.suites import fit as fit_suite
 from curvopt.bench.suites import reproduce as reproduce_suite
 from curvopt.bench.suites import scaling as scaling_suite
 from curvopt.bench.suites import sketch as sketch_suite
@@ -123,6 +124,20 @@ def train(
     problems = [train_suite.WORKLOADS[name](data, size) for name in workload]
     with _reporting(out) as report:
         train_suite.run(report, problems, optimizer)
+
+
+@bench.command
+def fit(
+    *groups: fit_suite.Name, data: Data = (), out: Out = Path("results/fit")
+) -> None:
+    """quasi_newton beside SciPy, Optax, Optimistix and tuned Adam, on the full batch.
+
+    Args:
+      groups: Which problems to run. By default, all. "cutest" needs the extra of
+        that name.
+    """
+    with _reporting(out) as report:
+        fit_suite.run(report, groups or get_args(fit_suite.Name), data)
 
 
 @bench.command

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -16,6 +16,13 @@ from rich.table import Table
 from rich.text import Text
 
 from curvopt.bench.runner import Trial
+
+
+class Run(Protocol):
+    """Anything with a loss curve."""
+
+    @property
+    def curve(self) -> list[tuple[int, float]]: ...
 
 
 class Report:
@@ -60,7 +67,7 @@ def panels(rows: int, columns: int) -> tuple[Figure, np.ndarray]:
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
-def loss_curves(axes: Axes, title: str, trials: Mapping[str, Sequence[Trial]]) -> None:
+def loss_curves(axes: Axes, title: str, trials: Mapping[str, Sequence[Run]]) -> None:
     """Draws the training loss of each contestant's first seed."""
     for trial, *_ in trials.values():
         axes.plot(*np.reshape(trial.curve, (-1, 2)).T, linewidth=1.2)
@@ -98,5 +105,5 @@ def _table(
     for header in rows[0]:
         table.add_column(text(header), overflow="fold")
     for row in rows:
-        table.add_row(*map(text, row.values()))
+        table.add_row(*(text(row.get(header, "")) for header in rows[0]))
     return table

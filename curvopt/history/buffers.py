@@ -34,6 +34,11 @@ def full_like(tree: Tree, value: Any = 0) -> Tree:
     return jax.tree.map(fill, tree)
 
 
+def copy(tree: Tree) -> Tree:
+    """Fresh, strongly typed buffers with the values of `tree`."""
+    return jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), tree)
+
+
 def change(current: Tree, previous: Tree) -> Tree:
     """`current - previous`, in the working dtype.
 

@@ -74,16 +74,20 @@ def zero(tree: Tree, axis_name: Any) -> jax.Array:
     return result
 
 
+def coordinates(leaves: Sequence[jax.Array], axes: Sequence[Axes]) -> int:
+    """How many real coordinates the leaves have on all devices."""
+    return sum(
+        leaf.size * (1 + jnp.iscomplexobj(leaf)) * jax.lax.axis_size(split)
+        for leaf, split in zip(leaves, axes, strict=True)
+    )
+
+
 def mean(tree: Tree, axes: LeafAxes) -> jax.Array:
     """The mean of all real coordinates on all devices, or 0 if there are none."""
     leaves = jax.tree.leaves(tree)
     names = splitting_axes(leaves, axes)
-    coordinates = sum(
-        leaf.size * (1 + jnp.iscomplexobj(leaf)) * jax.lax.axis_size(split)
-        for leaf, split in zip(leaves, names, strict=True)
-    )
     sums = [jnp.sum(leaf.real + leaf.imag) for leaf in leaves]
-    return total(sums, names) / float(max(coordinates, 1))
+    return total(sums, names) / float(max(coordinates(leaves, names), 1))
 
 
 def on_several_devices(leaf: jax.Array) -> bool:

@@ -14,17 +14,17 @@ from curvopt.history.precision import Tree, cast_like, widen
 from curvopt.optimizers import checks
 
 
-def transformation(
+def checked(
     init: Callable[[Tree], Any],
-    update: Callable[[Tree, Any, Tree], tuple[Tree, Any]],
+    update: Callable[..., tuple[Tree, Any]],
     *,
     params_needed_by: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Checks a rule's trees, runs it in the working dtypes and restores theirs.
+    """Checks the trees that a rule is given.
 
     Args:
       init: Makes the state from the params, in their own dtypes.
-      update: The rule. It is given widened gradients and params.
+      update: The rule. It is given the caller's keywords too.
       params_needed_by: If set, `params` is required, and the error says by what.
     """
 
@@ -36,7 +36,6 @@ def transformation(
     def checked_update(
         updates: Tree, state: Any, params: Tree = None, **extra_args: Any
     ) -> tuple[Tree, Any]:
-        del extra_args
         checks.check_inexact("grads", updates)
         if params is not None:
             params = _differentiated(params, updates)
@@ -46,10 +45,24 @@ def transformation(
                 f"`params` is needed by {params_needed_by}: "
                 "call `update(grads, state, params)`."
             )
+        return update(updates, state, params, **extra_args)
+
+    return optax.GradientTransformationExtraArgs(checked_init, checked_update)
+
+
+def transformation(
+    init: Callable[[Tree], Any],
+    update: Callable[[Tree, Any, Tree], tuple[Tree, Any]],
+    *,
+    params_needed_by: str | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`checked`, for a rule that takes widened trees and no keywords."""
+
+    def widened(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         result, new_state = update(widen(updates), state, widen(params))
         return cast_like(result, updates), cast_like(new_state, state)
 
-    return optax.GradientTransformationExtraArgs(checked_init, checked_update)
+    return checked(init, widened, params_needed_by=params_needed_by)
 
 
 def chain(

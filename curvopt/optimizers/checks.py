@@ -57,6 +57,22 @@ def check_option(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"`{name}` must be one of {listed}; got {value!r}.")
 
 
+def check_count(name: str, value: Any, least: int) -> None:
+    """Requires a plain integer, since it sets a shape or the program's form."""
+    if not isinstance(value, (int, np.integer)) or value < least:
+        raise ValueError(
+            f"`{name}` must be an integer of at least {least}; got {value!r}. "
+            "Under optax.inject_hyperparams, name it in `static_args`."
+        )
+
+
+def check_scalar(name: str, value: Any, kind: Any, meaning: str) -> None:
+    """Requires one number of a kind, such as `jnp.floating`. It may be traced."""
+    dtype = getattr(value, "dtype", type(value))
+    if getattr(value, "shape", ()) != () or not jnp.issubdtype(dtype, kind):
+        raise TypeError(f"`{name}` must be {meaning}; got {value!r}.")
+
+
 def check_inexact(name: str, tree: Tree) -> None:
     """Requires real or complex floating-point leaves."""
     for path, leaf in jax.tree.leaves_with_path(tree):

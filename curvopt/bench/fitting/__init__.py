@@ -1,0 +1,1 @@
+"""Full-batch problems, and solvers that are counted in gradient evaluations."""

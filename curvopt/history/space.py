@@ -1,0 +1,115 @@
+"""A tree of params as one real vector, for rules written in inner products."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from curvopt.history import norms, placement
+from curvopt.history.precision import Tree, root, scalar_dtype
+
+# The pieces of one vector, or of several stacked along a first axis.
+Vector = list[jax.Array]
+# Below this size, a leaf's own kernels cost more than copying it does.
+_LEAST_ALONE = 1024
+
+
+class Space:
+    """The real coordinates of trees shaped like `params`, in their widest dtype.
+
+    Args:
+      params: Gives the shapes, dtypes and devices.
+      axes: The mapped axes that split its leaves.
+      whole: Whether a vector is one replicated array. Otherwise only the small
+        leaves on a single device are joined.
+    """
+
+    def __init__(self, params: Tree, axes: norms.LeafAxes, whole: bool = False) -> None:
+        leaves = jax.tree.leaves(params)
+        splits = norms.splitting_axes(leaves, axes)
+        self.dtype = scalar_dtype(leaves)
+        self.split = any(splits)
+        self.size = norms.coordinates(leaves, splits)
+        self._shapes = [x.shape + (2,) * jnp.iscomplexobj(x) for x in leaves]
+        self._complex = list(map(jnp.iscomplexobj, leaves))
+        self._spread = self.split or any(map(norms.on_several_devices, leaves))
+        self._joined = [
+            whole or (leaf.size < _LEAST_ALONE and not self._spread) for leaf in leaves
+        ]
+        alone = [names for names, j in zip(splits, self._joined, strict=True) if not j]
+        self._axes = alone + [()] * any(self._joined)
+
+    def pack(self, tree: Tree) -> Vector:
+        """The vector of a tree, whose leaves may have an extra first axis."""
+        alone, joined = [], []
+        for i, leaf in enumerate(jax.tree.leaves(tree)):
+            if self._complex[i]:
+                leaf = jnp.stack([leaf.real, leaf.imag], -1)
+            leaf, shape = leaf.astype(self.dtype), self._shapes[i]
+            if self._joined[i]:
+                stacked = leaf.shape[: leaf.ndim - len(shape)]
+                joined.append(leaf.reshape(*stacked, math.prod(shape)))
+            else:
+                alone.append(leaf)
+        if joined:
+            alone.append(placement.replicated(jnp.concatenate(joined, -1)))
+        return alone
+
+    def unpack(self, vector: Vector, like: Tree) -> Tree:
+        """The tree of a vector, with the dtypes and shardings of `like`."""
+        models, structure = jax.tree.flatten(like)
+        sizes = list(map(math.prod, itertools.compress(self._shapes, self._joined)))
+        cuts = list(itertools.accumulate(sizes))[:-1]
+        alone = iter(vector)
+        joined = iter(jnp.split(vector[-1], cuts, -1) if sizes else ())
+        leaves = []
+        for i, model in enumerate(models):
+            leaf = next(joined if self._joined[i] else alone)
+            leaf = leaf.reshape(model.shape + (2,) * self._complex[i])
+            if self._complex[i]:
+                leaf = jax.lax.complex(leaf[..., 0], leaf[..., 1])
+            leaf = leaf.astype(model.dtype)
+            tied = self._spread and self._joined[i]
+            leaves.append(placement.sharded_as(leaf, model) if tied else leaf)
+        return jax.tree.unflatten(structure, leaves)
+
+    def sum(self, term: Callable[..., jax.Array], *vectors: Vector) -> jax.Array:
+        """Adds an element-wise function of the vectors over all coordinates."""
+        sums = [jnp.sum(term(*pieces)) for pieces in zip(*vectors, strict=True)]
+        return norms.total(sums, self._axes)
+
+    def dot(self, left: Vector, right: Vector) -> jax.Array:
+        """The inner product."""
+        return self.sum(jnp.multiply, left, right)
+
+    def norm(self, vector: Vector) -> jax.Array:
+        """The length, with a finite derivative at zero."""
+        square = self.dot(vector, vector)
+        return jnp.where(square == 0, 0, root(square))
+
+    def dots(self, stack: Vector, vector: Vector) -> jax.Array:
+        """The inner product of each stacked vector with `vector`."""
+        sums = [_contract(a, b, b.ndim) for a, b in zip(stack, vector, strict=True)]
+        return norms.total(sums, self._axes)
+
+
+def combination(weights: jax.Array, stack: Vector) -> Vector:
+    """The weighted sum of stacked vectors."""
+    return [_contract(weights, piece, 1) for piece in stack]
+
+
+def each(function: Callable[..., Any], *vectors: Vector) -> Vector:
+    """Applies an element-wise function to vectors."""
+    return list(map(function, *vectors))
+
+
+def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
+    """One of two trees or vectors, by a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def _contract(left: jax.Array, right: jax.Array, axes: int) -> jax.Array:
+    return jnp.tensordot(left, right, axes, precision="highest")

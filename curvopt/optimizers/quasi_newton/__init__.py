@@ -1,0 +1,1 @@
+"""A quasi-Newton method whose step search runs across calls to `update`."""
