@@ -19,19 +19,23 @@ from tests.helpers import flat
 
 ROOT = Path(__file__).parents[1]
 SHARDED = "Sharded parameters under jit"
-every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+# The recipes train on mini-batches. quasi_newton has its own, on its page.
+NAMES = [name for name, entry in OPTIMIZERS.items() if "search" not in entry.traits]
+LARGE = [name for name, entry in OPTIMIZERS.items() if "dense" not in entry.traits]
+every_optimizer = pytest.mark.parametrize("name", NAMES)
 
 
 def code(text):
     return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
-RECIPES = {
-    section.split("\n")[0]: code(section)
-    for section in (ROOT / "docs/recipes.md")
-    .read_text(encoding="utf-8")
-    .split("\n## ")[1:]
-}
+def sections(page):
+    """The code under each heading of a page."""
+    parts = re.split("\n##+ ", (ROOT / page).read_text(encoding="utf-8"))
+    return {part.split("\n")[0]: code(part) for part in parts[1:]}
+
+
+RECIPES = sections("docs/recipes.md")
 
 
 def run(name, *titles, **replacements):
@@ -125,9 +129,9 @@ from tests.contract.optimizers import OPTIMIZERS
 from tests.helpers import flat
 assert (jax.process_count(), jax.device_count()) == (2, 2)
 results = {{}}
-for name, optimizer in OPTIMIZERS.items():
+for name in {LARGE!r}:
     exec({RECIPES["Set-up"]!r})
-    tx = optimizer()
+    tx = OPTIMIZERS[name]()
     exec({RECIPES[SHARDED]!r})
     results[name] = flat(process_allgather(params, tiled=True))
 np.savez(sys.argv[4], **results)
@@ -155,7 +159,7 @@ np.savez(sys.argv[4], **results)
             process.kill()
     for index in "01":
         with np.load(tmp_path / f"{index}.npz") as results:
-            for name in OPTIMIZERS:
+            for name in LARGE:
                 assert_same(results[name], plain_result(name))
 
 

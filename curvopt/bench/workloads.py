@@ -40,10 +40,10 @@ def mnist_mlp(folders: Sequence[Path], size: Size = "small") -> Problem:
 
 
 def fashion_cnn(folders: Sequence[Path], size: Size = "small") -> Problem:
-    """A convolutional network on Fashion-MNIST."""
+    """A convolutional network on Fashion-MNIST. A longer run would overfit."""
     model, steps, batch = {
-        "small": (models.Cnn((16, 32), (64, 10)), 2000, 96),
-        "large": (models.Cnn((64, 128, 256), (256, 10)), 2000, 256),
+        "small": (models.Cnn((16, 32), (64, 10)), 1000, 96),
+        "large": (models.Cnn((64, 128, 256), (256, 10)), 1000, 256),
     }[size]
     splits = _images(datasets.FASHION_MNIST, folders)
     return _problem("fashion-cnn", model, splits, _classify, steps, batch)

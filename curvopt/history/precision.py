@@ -12,7 +12,7 @@ Tree = Any
 
 def cast(leaf: Any, dtype: Any) -> jax.Array:
     """Converts a leaf, at no cost in eager code if it has the dtype already."""
-    if isinstance(leaf, jax.Array) and leaf.dtype == dtype:
+    if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type:
         return leaf
     return jnp.asarray(leaf, dtype)
 

@@ -49,9 +49,9 @@ class Space:
             if self._complex[i]:
                 leaf = jnp.stack([leaf.real, leaf.imag], -1)
             leaf, shape = leaf.astype(self.dtype), self._shapes[i]
+            flat = (*leaf.shape[: leaf.ndim - len(shape)], math.prod(shape))
             if self._joined[i]:
-                stacked = leaf.shape[: leaf.ndim - len(shape)]
-                joined.append(leaf.reshape(*stacked, math.prod(shape)))
+                joined.append(placement.replicated(leaf).reshape(flat))
             else:
                 alone.append(leaf)
         if joined:
@@ -64,16 +64,18 @@ class Space:
         sizes = list(map(math.prod, itertools.compress(self._shapes, self._joined)))
         cuts = list(itertools.accumulate(sizes))[:-1]
         alone = iter(vector)
-        joined = iter(jnp.split(vector[-1], cuts, -1) if sizes else ())
+        joined = iter(
+            jnp.split(placement.replicated(vector[-1]), cuts, -1) if sizes else ()
+        )
         leaves = []
         for i, model in enumerate(models):
             leaf = next(joined if self._joined[i] else alone)
             leaf = leaf.reshape(model.shape + (2,) * self._complex[i])
             if self._complex[i]:
                 leaf = jax.lax.complex(leaf[..., 0], leaf[..., 1])
-            leaf = leaf.astype(model.dtype)
-            tied = self._spread and self._joined[i]
-            leaves.append(placement.sharded_as(leaf, model) if tied else leaf)
+            if self._spread and self._joined[i]:
+                leaf = placement.sharded_as(placement.replicated(leaf), model)
+            leaves.append(leaf.astype(model.dtype))
         return jax.tree.unflatten(structure, leaves)
 
     def sum(self, term: Callable[..., jax.Array], *vectors: Vector) -> jax.Array:
@@ -112,4 +114,4 @@ def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
 
 
 def _contract(left: jax.Array, right: jax.Array, axes: int) -> jax.Array:
-    return jnp.tensordot(left, right, axes, precision="highest")
+    return jnp.tensordot(left, right, axes, precision=jax.lax.Precision.HIGHEST)

@@ -15,6 +15,7 @@ def optimizer(name):
 
 
 @pytest.fixture
-def params():
+def params(optimizer):
     """One leaf is large enough to be sketched."""
-    return random_tree({"w": (256, 64), "b": (8,)}, dtype="float32")
+    shape = (6, 4) if "dense" in optimizer.traits else (256, 64)
+    return random_tree({"w": shape, "b": (8,)}, dtype="float32")

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import optax
+import pytest
 
 import curvopt
 
@@ -15,24 +15,36 @@ class Optimizer:
 
     Attributes:
       traits: Any of "norms" (it sums across leaves, and takes `axis_name`),
-        "whole" (it refuses hand-split params) and "copies" (it needs temporaries).
+        "whole" (it refuses hand-split params), "copies" (it needs temporaries),
+        "search" (it has no rate, ε or decay, and wants the full batch) and
+        "dense" (it is for small problems).
     """
 
     builder: Callable
-    rate: float
+    rate: float | None
     options: dict = field(default_factory=dict)
     traits: str = ""
 
     def __call__(self, learning_rate=None, **options):
-        rate = self.rate if learning_rate is None else learning_rate
-        return self.builder(rate, **self.options | options)
+        return self.builder(**self._arguments(learning_rate, **options))
 
     def injected(self, **settings):
-        return partial(
-            optax.inject_hyperparams(self.builder, **settings),
-            self.rate,
-            **self.options,
-        )
+        whole_numbers = [k for k, v in self.options.items() if type(v) is int]
+        builder = optax.inject_hyperparams(self.builder, whole_numbers, **settings)
+        return lambda **options: builder(**self._arguments(None, **options))
+
+    def _arguments(self, learning_rate, **options):
+        if "search" in self.traits:
+            options.pop("weight_decay", None)
+            # The tolerance stands in for ε, as a number that may be traced.
+            return {"tolerance": options.pop("eps", 0.0)} | self.options | options
+        rate = self.rate if learning_rate is None else learning_rate
+        return {"learning_rate": rate} | self.options | options
+
+
+def needs_a_rate(optimizer):
+    if "search" in optimizer.traits:
+        pytest.skip("quasi_newton has no rate, ε or decay")
 
 
 def tracked(learning_rate, b2=0.999, eps=1e-8, weight_decay=0.0, axis_name=None):
@@ -53,4 +65,13 @@ OPTIMIZERS = {
     "angulargrad-cos": Optimizer(curvopt.angulargrad, 0.01),
     "angulargrad-tan": Optimizer(curvopt.angulargrad, 0.01, {"variant": "tan"}),
     "track_curvature": Optimizer(tracked, 0.01, traits="norms copies"),
+    "quasi_newton-dense": Optimizer(
+        curvopt.quasi_newton, None, {"memory": 2}, "norms whole copies search dense"
+    ),
+    "quasi_newton-limited": Optimizer(
+        curvopt.quasi_newton,
+        None,
+        {"model": "limited", "memory": 8},
+        "norms copies search",
+    ),
 }

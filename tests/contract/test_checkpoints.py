@@ -42,10 +42,11 @@ def test_resumes_bit_for_bit(optimizer, params, through, tmp_path):
     )
 
 
-def storable_run(tx, steps):
+def storable_run(optimizer, steps):
     """Params with few distinct values, whose state compresses well."""
-    params = {"w": jnp.tile(jnp.array([-1.0, 0.5]), (256, 32)), "b": jnp.arange(3.0)}
-    return train(tx, params, steps)
+    tiles = (2, 2) if "dense" in optimizer.traits else (256, 32)
+    params = {"w": jnp.tile(jnp.array([-1.0, 0.5]), tiles), "b": jnp.arange(3.0)}
+    return train(optimizer(), params, steps)
 
 
 def by_path(tree):
@@ -54,15 +55,15 @@ def by_path(tree):
     }
 
 
-def store(name, tx):
+def store(name, optimizer):
     """Makes a new optimizer's stored checkpoint. Released ones are never replaced."""
     with (STORED / f"{name}.npz").open("xb") as file:
-        np.savez_compressed(file, **by_path(storable_run(tx, 3)))
+        np.savez_compressed(file, **by_path(storable_run(optimizer, 3)))
 
 
 def test_the_stored_checkpoint_resumes(name, optimizer):
     tx = optimizer()
-    expected = storable_run(tx, 5)
+    expected = storable_run(optimizer, 5)
     with np.load(STORED / f"{name}.npz") as stored:
         assert list(stored) == list(by_path(expected))
         restored = jax.tree.unflatten(jax.tree.structure(expected), stored.values())

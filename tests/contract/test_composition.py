@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax.core import FrozenDict
 
+from tests.contract.optimizers import needs_a_rate
 from tests.helpers import bowl, bowl_grads, flat, random_tree, repeat, stepper, train
 
 close = chex.assert_trees_all_close
@@ -111,6 +112,8 @@ def test_unknown_keywords_are_ignored(optimizer, params):
 
 @pytest.mark.usefixtures("x64")
 def test_every_kind_of_rate(optimizer, params):
+    needs_a_rate(optimizer)
+
     def result(rate):
         tx = optimizer(rate, weight_decay=0.1)
         return tx.update(bowl_grads(params), tx.init(params), params)
@@ -127,7 +130,10 @@ def test_tree_map_params_finds_all_large_state(optimizer, params):
     names = {key: key for key in params}
     named = optax.tree_map_params(tx, lambda _, key: key, tx.init(params), names)
     leaves = jax.tree.leaves(named)
-    assert all(leaf.ndim == 0 for leaf in leaves if not isinstance(leaf, str))
+    others = {leaf.shape for leaf in leaves if not isinstance(leaf, str)}
+    # quasi_newton's small matrices over its pairs, and its dense one, span the tree.
+    spanning = {(2,), (2, 2), (8,), (8, 8), (32, 32)}
+    assert others - (spanning if "search" in optimizer.traits else set()) == {()}
     assert {leaf for leaf in leaves if isinstance(leaf, str)} == set(params)
 
 

@@ -48,7 +48,9 @@ _references = {}
 
 
 @pytest.fixture
-def params(x64):
+def params(x64, optimizer):
+    if "dense" in optimizer.traits:
+        return random_tree({k: (8, 2)[: len(shape)] for k, shape in SHAPES.items()})
     return random_tree(SHAPES)
 
 
@@ -60,9 +62,12 @@ def assert_same_result(name, optimizer, params):
         _references[name] = trained, curvopt.diagnostics(state)
 
     def check(*found):
-        chex.assert_trees_all_close(
-            jax.device_get(found), _references[name], rtol=0, atol=1e-9
-        )
+        # Once at the minimum, rounding decides which trials are rejected.
+        pair = [
+            (trained, {k: v for k, v in report.items() if v.dtype.kind == "f"})
+            for trained, report in (jax.device_get(found), _references[name])
+        ]
+        chex.assert_trees_all_close(*pair, rtol=0, atol=1e-9)
 
     return check
 
@@ -104,9 +109,8 @@ def test_jit(optimizer, params, assert_same_result, kind, specs):
         assert_same_result(trained, curvopt.diagnostics(state))
 
     def follows(leaf, param):
-        return leaf.size < param.size or leaf.sharding.is_equivalent_to(
-            param.sharding, leaf.ndim
-        )
+        pieces = (x.sharding.shard_shape(x.shape)[-param.ndim :] for x in (leaf, param))
+        return leaf.shape[-param.ndim :] != param.shape or next(pieces) == next(pieces)
 
     for each in (start, state):
         followed = optax.tree_map_params(
@@ -114,7 +118,12 @@ def test_jit(optimizer, params, assert_same_result, kind, specs):
         )
         assert all(jax.tree.leaves(followed))
 
-    if "whole" in optimizer.traits:
+    if "dense" in optimizer.traits:
+        assert traffic(step) < 200 * optax.tree.size(params)
+    elif "search" in optimizer.traits:
+        assert {kind for kind, _ in collectives(step)} <= {"all-reduce"}
+        assert traffic(step) < 1000
+    elif "whole" in optimizer.traits:
         assert traffic(step) < optax.tree.size(params) / 3
     else:
         sent = collectives(step)

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
+from tests.contract.optimizers import needs_a_rate
 from tests.helpers import train
 
 
@@ -36,11 +37,14 @@ def test_integer_params(optimizer, params):
 @pytest.mark.parametrize("argument", ["learning_rate", "eps", "weight_decay"])
 @pytest.mark.parametrize("value", [-1e-8, float("nan"), "0.1", [0.1, 0.2]])
 def test_bad_numbers(optimizer, argument, value):
+    if "search" in optimizer.traits:
+        argument = "tolerance"
     with pytest.raises((TypeError, ValueError), match=f"`{argument}` must be"):
         optimizer(**{argument: value})
 
 
 def test_a_decay_rounded_to_one_names_the_way_out(optimizer, params):
+    needs_a_rate(optimizer)
     decays = {"momentum", "b2"} & set(optimizer.injected()().init(params).hyperparams)
     tx = optimizer.injected()(**dict.fromkeys(decays, 0.999))
     with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):

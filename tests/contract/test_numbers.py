@@ -5,6 +5,7 @@ import numpy as np
 import optax
 import pytest
 
+from tests.contract.optimizers import needs_a_rate
 from tests.helpers import bowl, bowl_grads, feed, flat, random_tree, stepper, train
 
 
@@ -21,12 +22,13 @@ def test_a_mixed_tree_keeps_each_dtype(optimizer):
 @pytest.mark.usefixtures("x64")
 def test_float32_stays_float32(optimizer, params):
     dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(train(optimizer(), params))}
-    assert dtypes == {"float32", "int32"}
+    assert dtypes - {"bool"} == {"float32", "int32"}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("size", [1e-4, 1e4])
 def test_half_precision_rounds_only_the_result(optimizer, dtype, size):
+    needs_a_rate(optimizer)
     tx = optimizer(0.1, weight_decay=1e-3)
     half = [
         (random_tree((8,), i, dtype), size * random_tree((8,), i // 2, dtype))
@@ -51,7 +53,7 @@ def test_gradients_may_be_narrower_or_wider_than_params(optimizer, params):
 @pytest.mark.usefixtures("x64")
 def test_a_complex_number_is_two_coordinates(optimizer):
     def as_reals(z):
-        return jnp.stack([z.real, z.imag])
+        return jnp.concatenate([z.real, z.imag])
 
     pairs = [tuple(random_tree([(4,), (4,)], seed, complex)) for seed in range(4)]
     found, _ = feed(optimizer(), pairs)
@@ -96,7 +98,11 @@ def test_a_bad_gradient_shows(optimizer, params, bad):
     params, state = train(tx, params)
     grads = bowl_grads(params)
     grads["w"] = grads["w"].at[0, 0].set(bad)
-    assert not np.isfinite(tx.update(grads, state, params)[0]["w"][0, 0])
+    updates, state = tx.update(grads, state, params)
+    if "search" in optimizer.traits:
+        assert np.isfinite(flat((updates, state))).all()
+    else:
+        assert not np.isfinite(updates["w"][0, 0])
 
 
 def test_a_masked_logit_spoils_no_update(optimizer):

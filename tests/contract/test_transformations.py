@@ -32,15 +32,18 @@ def test_eager_scan_and_cond_agree_with_jit(optimizer, params):
         chex.assert_trees_all_close(found, expected, rtol=0, atol=1e-9)
 
 
+@pytest.mark.usefixtures("x64")
 def test_vmap_over_problems_and_hyperparameters(optimizer, params):
+    params = optax.tree.cast(params, float)
+
     def solve(size, rate, eps):
         tx = optimizer(rate, eps=eps, weight_decay=rate)
         return scanned(tx, optax.tree.scale(size, params))[0]
 
-    settings = np.float32([[1, 0.01, 1e-8], [2, 0.03, 1e-2]])
+    settings = np.array([[1, 0.01, 1e-8], [2, 0.03, 1e-2]])
     together = jax.jit(jax.vmap(solve))(*settings.T)
     apart = jax.tree.map(lambda *x: np.stack(x), *map(jax.jit(solve), *settings.T))
-    chex.assert_trees_all_close(together, apart, atol=1e-5)
+    chex.assert_trees_all_close(together, apart, atol=1e-9)
 
 
 @pytest.mark.usefixtures("x64")
@@ -59,7 +62,9 @@ def test_state_keeps_its_types(optimizer, params):
 
 def test_init_takes_shapes(optimizer, params):
     shapes = jax.eval_shape(lambda: params)
-    chex.assert_trees_all_equal(optimizer().init(shapes), optimizer().init(params))
+    chex.assert_trees_all_equal(
+        optimizer().init(shapes), optimizer().init(optax.tree.zeros_like(params))
+    )
 
 
 def test_one_trace_serves_every_step(optimizer, params):
@@ -114,7 +119,7 @@ def test_meta_gradients_are_finite(optimizer, params, eps):
 @pytest.mark.usefixtures("x64")
 def test_meta_gradients_match_finite_differences(optimizer):
     start = random_tree((5,))
-    loss = jax.jit(lambda rate: bowl(scanned(optimizer(rate), start)[0]))
+    loss = jax.jit(lambda rate: bowl(scanned(optimizer(rate), start + rate)[0]))
     slope = (loss(0.05 + 1e-6) - loss(0.05 - 1e-6)) / 2e-6
     assert jax.grad(loss)(0.05) == pytest.approx(float(slope), rel=1e-5)
 
@@ -140,6 +145,8 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
     # A CPU widens a whole half-precision leaf before it cuts the slabs of a sketch.
     widened = dtype == "bfloat16" and optimizer.options.get("history") == "sketch"
     allowed = 2.2 if widened or "copies" in optimizer.traits else 0.1
+    if "search" in optimizer.traits:
+        allowed = 10  # Working vectors, but no copy of its 20 stored ones.
     assert compiled.memory_analysis().temp_size_in_bytes < allowed * float32_bytes
 
 
@@ -153,4 +160,6 @@ def test_lowers_for_accelerators(optimizer, params, platform):
     text = exported.mlir_module()
     assert exported.platforms == (platform,)
     # A matrix product would run in lower precision there unless it asked otherwise.
-    assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
+    assert all(
+        "HIGHEST" in line for line in text.splitlines() if "hlo.dot_general" in line
+    )

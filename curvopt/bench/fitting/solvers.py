@@ -23,6 +23,8 @@ import curvopt
 from curvopt.bench.problem import Problem
 from curvopt.history.precision import Tree
 
+# A run ends once its loss is, to the last bit, what it was this long ago.
+_FROZEN = 100
 Loss = Callable[[Tree], jax.Array]
 # From a start, a budget and a rate, to the loss at each evaluation and the answer.
 Solve = Callable[[Tree, int, float], tuple[np.ndarray, Tree]]
@@ -61,6 +63,7 @@ def _compiled(method: Callable[[Loss, Tree, Any], _Method], problem: Problem) ->
         def record(state: Any) -> Any:
             carry, loss, cost, stop = step(state[0])
             used = state[2] + cost
+            stop |= (used > _FROZEN) & (loss == state[1][used - 1 - _FROZEN])
             return carry, state[1].at[used - 1].set(loss), used, stop
 
         carry, losses, used, _ = jax.lax.while_loop(

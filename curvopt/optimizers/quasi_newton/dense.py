@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from curvopt.history import placement
 from curvopt.history.precision import root
-from curvopt.history.space import Space
+from curvopt.history.space import Space, choose
 from curvopt.optimizers.quasi_newton import limited
 
 
@@ -13,20 +13,23 @@ def from_pairs(model: limited.LimitedModelState, space: Space) -> jax.Array:
     """The matrix that a limited-memory model stands for."""
     identity = jnp.eye(space.size, dtype=space.dtype)
     matrix = jax.vmap(lambda row: limited.times(model, space, [row])[0])(identity)
-    return matrix / 2 + matrix.T / 2
+    return placement.replicated(matrix / 2 + matrix.T / 2)
 
 
-def learn(matrix: jax.Array, pair: limited.Pair, expected: jax.Array) -> jax.Array:
+def learn(
+    matrix: jax.Array, pair: limited.Pair, expected: jax.Array, wanted: jax.Array
+) -> jax.Array:
     """Al-Baali's update, in the form of Urbán, Stefanou and Pons (2025).
 
     Args:
       matrix: The inverse Hessian H.
       pair: What to learn.
       expected: sᵀH⁻¹s, the curvature that the matrix predicted.
+      wanted: If false, the matrix stays as it is.
     """
-    (s,), (y,), sy, wanted = pair
+    (s,), (y,), sy = choose(wanted, tuple(pair), ([0], [0], 1))
     hy = times(matrix, y)
-    yhy, expected = (jnp.where(wanted, x, 1) for x in (jnp.sum(y * hy), expected))
+    yhy, expected = choose(wanted, (jnp.sum(y * hy), expected), (1, 1))
     tau, phi = _scaling_and_family(expected / sy, yhy / sy, len(s))
     tau = jnp.where(wanted, tau, 1)
     # The three rank-one terms, as two. Each is a square, so H stays symmetric.
@@ -40,7 +43,7 @@ def learn(matrix: jax.Array, pair: limited.Pair, expected: jax.Array) -> jax.Arr
 
 def times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
     """The inverse Hessian times a vector."""
-    return jnp.matmul(matrix, vector, precision="highest")
+    return jnp.matmul(matrix, vector, precision=jax.lax.Precision.HIGHEST)
 
 
 def _scaling_and_family(

@@ -77,7 +77,7 @@ def measure(
     info, share = jnp.finfo(space.dtype), 1 / max(space.size, 1)
     # The gradient's squares could leave the range that the gradient itself is in.
     typical = jax.lax.stop_gradient(space.sum(lambda g: jnp.abs(g) * (share / 2), g))
-    unit = jnp.clip(typical, info.tiny, 1 / info.tiny)
+    unit = jnp.where(typical > 0, jnp.clip(typical, info.tiny, 1 / info.tiny), 1)
     norm = jnp.minimum(unit * space.norm(each(lambda g: g / unit, g)), info.max)
     change = space.sum(lambda g, old: jnp.abs(g - old) * (share / 2), g, best_g)
     finite, value_eps = jnp.isfinite(typical), float(info.eps)
@@ -86,17 +86,19 @@ def measure(
         value = value.astype(space.dtype)
         finite &= jnp.isfinite(value)
 
-    def apart(a: jax.Array, b: jax.Array) -> jax.Array:
-        allowed = 4 * (rounding.eps * jnp.abs(b) + rounding.tiny)
-        return (jnp.abs(a - b) > allowed).astype(a.dtype)
+    def apart(x: jax.Array, point: jax.Array, best: jax.Array) -> jax.Array:
+        # The way to a point may have led from a trial 100 times as far out.
+        scale = jnp.abs(point) + 100 * jnp.abs(point - best)
+        allowed = 4 * (rounding.eps * scale + rounding.tiny)
+        return (jnp.abs(x - point) > allowed).astype(x.dtype)
 
     return Evaluation(
         value=value,
         value_eps=value_eps,
         eps=rounding.eps,
         finite=finite,
-        moved=space.sum(apart, x, aimed) > 0,
-        at_best=space.sum(apart, x, best) == 0,
+        moved=space.sum(apart, x, aimed, best) > 0,
+        at_best=space.sum(apart, x, best, best) == 0,
         grad_norm=norm,
         grad_differs=change > 1e-3 * typical,
         slope_before=space.dot(best_g, s),

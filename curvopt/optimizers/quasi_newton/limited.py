@@ -12,15 +12,11 @@ from curvopt.history.space import Space, Vector, choose, combination, each
 
 
 class Pair(NamedTuple):
-    """A change s in the params, the change y in the gradient, and s·y.
-
-    One that is not `wanted` is two zero vectors and a 1.
-    """
+    """A change s in the params, the change y in the gradient, and s·y."""
 
     s: Vector
     y: Vector
     curvature: jax.Array
-    wanted: jax.Array
 
 
 class LimitedModelState(NamedTuple):
@@ -70,19 +66,31 @@ def unpacked(
     return LimitedModelState(model.pairs, *trees, *model[4:])
 
 
-def learn(model: LimitedModelState, space: Space, pair: Pair) -> LimitedModelState:
+def learn(
+    model: LimitedModelState, space: Space, pair: Pair, wanted: jax.Array
+) -> LimitedModelState:
     """Puts the pair in place of the oldest. If it is not wanted, the place is freed."""
     memory = len(model.pair_curvatures)
     place = model.pairs % memory
-    diagonal = _next_diagonal(model, space, pair)
-    s, y, curvature, wanted = _conjugated(model, space, pair)
+
+    def read() -> tuple[Vector, Pair, jax.Array]:
+        new = _conjugated(model, space, pair)
+        overlaps = space.dots(model.param_changes, new.y)
+        return _next_diagonal(model, space, pair), new, overlaps
+
+    def skip() -> tuple[Vector, Pair, jax.Array]:
+        nothing = Pair(*optax.tree.zeros_like(pair[:2]), jnp.ones_like(pair.curvature))
+        return model.diagonal, nothing, jnp.zeros_like(model.pair_curvatures)
+
+    # The cond also keeps reads of the ring apart from writes, so XLA need not copy it.
+    diagonal, (s, y, curvature), overlaps = jax.lax.cond(wanted, read, skip)
     steps = each(lambda ring, new: ring.at[place].set(new), model.param_changes, s)
     turns = each(lambda ring, new: ring.at[place].set(new), model.grad_changes, y)
 
     # The inverse of a triangle's later part is the later part of its inverse.
     new = jnp.arange(memory) == place
     kept = jnp.where(new | new[:, None] | (model.pairs == 0), 0, model.inverse_triangle)
-    column = (new - jnp.sum(kept * space.dots(steps, y), 1)) / curvature
+    column = (new - jnp.sum(kept * overlaps, 1)) / curvature
     pairs = model.pairs + wanted
     return LimitedModelState(
         jnp.where(pairs == 2 * memory, memory, pairs),
@@ -114,17 +122,17 @@ def times(model: LimitedModelState, space: Space, vector: Vector) -> Vector:
 
 def _next_diagonal(model: LimitedModelState, space: Space, pair: Pair) -> Vector:
     """The diagonal of a rescaled BFGS update (Gilbert and Lemaréchal, 1989)."""
-    (s, y, curvature, wanted), info = pair, jnp.finfo(space.dtype)
+    (s, y, curvature), info = pair, jnp.finfo(space.dtype)
     # Any constant would do at first, but this one keeps products in range.
-    start = jnp.where(wanted, space.dot(s, s), 1) / curvature
+    start = space.dot(s, s) / curvature
     old = each(lambda d: jnp.where(model.pairs == 0, start, d), model.diagonal)
     stiffening = space.sum(lambda d, y: y * (d * y), old, y) / curvature
-    energy = jnp.where(wanted, space.sum(lambda d, s: s * (s / d), old, s), 1)
+    energy = space.sum(lambda d, s: s * (s / d), old, s)
 
     def updated(d: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
         unexplored = 1 - s * (s / d) / energy
         change = stiffening * unexplored + (d * y) * (y / curvature)
-        new = d / jnp.maximum(jnp.where(wanted, change, 1), info.eps)
+        new = d / jnp.maximum(change, info.eps)
         return jnp.clip(new, info.tiny, info.max)
 
     return each(updated, old, s, y)
@@ -136,7 +144,7 @@ def _conjugated(model: LimitedModelState, space: Space, pair: Pair) -> Pair:
     The model then keeps both secant equations, as it would after an exact line
     search. The idea is Vlček and Lukšan's (2013).
     """
-    s, y, curvature, wanted = pair
+    s, y, curvature = pair
     place = (model.pairs - 1) % len(model.pair_curvatures)
     last_s, last_y = (each(lambda ring: ring[place], ring) for ring in model[1:3])
     last = jnp.where(model.pairs > 0, model.pair_curvatures[place], 1)
@@ -149,5 +157,4 @@ def _conjugated(model: LimitedModelState, space: Space, pair: Pair) -> Pair:
         each(lambda new, old: new - along * old, s, last_s),
         each(lambda new, old: new - across * old, y, last_y),
         curvature * left,
-        wanted,
     )

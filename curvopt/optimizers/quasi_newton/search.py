@@ -13,6 +13,8 @@ START, TRIAL, CHECK, ANNOUNCED, REST = range(5)
 
 # After this many rejections in a row, the best point is evaluated again.
 _SUSPICIOUS = 4
+# Noisy slopes can pass for progress, so without values that is also done this often.
+_AUDIT = 50
 # Trials without progress: first with the model, and then as many without it.
 _PATIENCE = 20
 # Errors of up to this many roundings are put down to noise.
@@ -95,7 +97,11 @@ def init(zero: jax.Array) -> SearchState:
 
 
 def decide(
-    state: SearchState, seen: Evaluation, announced: jax.Array, tolerance: jax.Array
+    state: SearchState,
+    seen: Evaluation,
+    count: jax.Array,
+    announced: jax.Array,
+    tolerance: jax.Array,
 ) -> tuple[Move, SearchState]:
     """Judges an evaluation, and says where the next one is to be."""
     caution = WITHOUT_VALUE if seen.value is None else WITH_VALUE
@@ -113,8 +119,10 @@ def decide(
     short = lower & ~renewed & (line.slope < -caution.steep)
     # A step that did not start downhill comes of an inexact landing: it has no line.
     retreat = higher & (seen.slope_before < 0) & ~announced
-    onward = (short | retreat & (in_a_row % _SUSPICIOUS != 0)) & ~rest & ~stalled
-    turn = (accept | back) & ~short & ~rest & ~stalled
+    audit = lower & (seen.value is None) & (count % _AUDIT == 0)
+    going = ~rest & ~stalled & ~audit
+    onward = going & (short | retreat & (in_a_row % _SUSPICIOUS != 0))
+    turn = going & (accept | back) & ~short
 
     distance = jnp.where(seen.distance > 0, seen.distance, 1)
     nearer = line.nearer(again=in_a_row > 1)
@@ -134,7 +142,7 @@ def decide(
         ],
         [
             unknown,
-            jnp.maximum(state.reach, seen.eps**0.5 * seen.size),
+            seen.eps**0.5 * seen.size,
             jnp.maximum(caution.growth * distance, state.reach / 2),
             nearer * distance,
         ],

@@ -76,10 +76,15 @@ def _update(
         each(lambda piece: jnp.where(jnp.isfinite(piece), piece, 0), space.pack(tree))
         for tree in (params, state.best_params, state.trial_params)
     )
-    g, best_g = space.pack(grads), space.pack(state.best_grads)
+    # Otherwise XLA may merge the gradient's own factors with ours, and overflow.
+    g = each(jax.lax.optimization_barrier, space.pack(grads))
+    best_g = space.pack(state.best_grads)
     rounding = Rounding.of((params, grads))
     seen = measure(space, (x, best, aimed), (g, best_g), value, rounding)
-    move, step_search = search.decide(state.step_search, seen, announced, tolerance)
+    count = optax.safe_increment(state.count)
+    move, step_search = search.decide(
+        state.step_search, seen, count, announced, tolerance
+    )
 
     s, y = each(jnp.subtract, x, best), each(jnp.subtract, g, best_g)
     best, best_g = choose(move.accept, (x, g), (best, best_g))
@@ -102,7 +107,7 @@ def _update(
     updates = space.unpack(each(to_next, x, best, s, best_g, newton), like=grads)
     updates = jax.tree.map(_within_range, updates, params)
     new_state = QuasiNewtonState(
-        optax.safe_increment(state.count),
+        count,
         choose(move.accept, params, state.best_params),
         choose(move.accept, grads, state.best_grads),
         optax.apply_updates(params, updates),
@@ -144,18 +149,20 @@ def _model_step(
     curvature, info = space.dot(s, y), jnp.finfo(space.dtype)
     learn = move.learn & (curvature > 1e3 * info.tiny) & (curvature < info.max)
 
-    def pair(wanted: jax.Array) -> limited.Pair:
-        vectors = jax.tree.map(lambda piece: jnp.where(wanted, piece, 0), (s, y))
-        return limited.Pair(*vectors, jnp.where(wanted, curvature, 1), wanted)
-
-    model = limited.learn(model, space, pair(learn & ~warm))
-    newton = limited.times(model, space, g)
+    pair = limited.Pair(s, y, curvature)
+    model = limited.learn(model, space, pair, wanted=learn & ~warm)
+    newton = jax.lax.cond(
+        move.turn & ~warm,
+        lambda: limited.times(model, space, g),
+        lambda: optax.tree.zeros_like(g),
+    )
     if matrix is None:
         return model, None, newton
+    # A third branch, that left the matrix as it is, would make XLA copy it.
     matrix = jax.lax.cond(
         ~warm & (model.pairs == memory),
-        lambda: dense.from_pairs(model, space),
-        lambda: matrix,
+        lambda old: dense.from_pairs(model, space),
+        lambda old: dense.learn(old, pair, state.expected_curvature, learn & warm),
+        matrix,
     )
-    matrix = dense.learn(matrix, pair(learn & warm), state.expected_curvature)
     return model, matrix, choose(warm, [dense.times(matrix, g[0])], newton)

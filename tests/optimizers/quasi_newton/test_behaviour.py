@@ -1,0 +1,249 @@
+"""What users rely on, with each model, and with and without the loss's value."""
+
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import curvopt
+from curvopt.bench.functions import rosenbrock_function as rosenbrock
+
+CURVATURES = np.geomspace(1, 1e3, 12)
+ROTATION = np.linalg.qr(np.random.default_rng(0).standard_normal((12, 12)))[0]
+TARGET = np.linspace(1, 2, 12)
+
+
+def ravine(x, target=TARGET):
+    return jnp.sum(CURVATURES * (ROTATION @ (x - target)) ** 2) / 2
+
+
+class Run(NamedTuple):
+    params: Any
+    state: Any
+    path: Any
+    bests: Any
+    reports: dict
+
+    @property
+    def best(self):
+        return self.bests[-1]
+
+    def __call__(self, quantity):
+        return np.asarray(self.reports[f"quasi_newton/{quantity}"])
+
+
+def run(tx, valued, loss, params, calls, state=None, announce=lambda call: False):
+    """`loss` takes the params, and the call's number if it has a `call` argument."""
+    timed = "call" in loss.__code__.co_varnames
+
+    def step(carry, call):
+        params, state = carry
+        value, grads = jax.value_and_grad(loss)(params, *[call] * timed)
+        updates, state = tx.update(
+            grads,
+            state,
+            params,
+            value=value if valued else None,
+            objective_changed=announce(call),
+        )
+        record = params, curvopt.best_params(state), curvopt.diagnostics(state)
+        return (optax.apply_updates(params, updates), state), record
+
+    params = jnp.asarray(params)
+    start = params, tx.init(params) if state is None else state
+    end, records = jax.lax.scan(step, start, jnp.arange(calls))
+    return Run(*end, *records)
+
+
+@pytest.fixture(params=["dense", "limited"])
+def tx(request):
+    return curvopt.quasi_newton(model=request.param)
+
+
+@pytest.fixture(params=[True, False], ids=["value", "slopes"])
+def valued(request):
+    return request.param
+
+
+@pytest.fixture
+def fit(tx, valued):
+    return functools.partial(run, tx, valued)
+
+
+def first(flags):
+    assert np.any(flags)
+    return int(np.argmax(flags))
+
+
+@pytest.mark.parametrize(("x64", "error"), [(True, 1e-10), (False, 1e-4)])
+def test_it_converges_and_then_rests_for_good(fit, x64, error):
+    with jax.enable_x64(x64):
+        result = fit(lambda x: rosenbrock(x) + 3, [-1.2, 1.0], 5000)
+    path, bests = np.asarray(result.path), np.asarray(result.bests)
+    assert first(np.abs(bests - 1).max(1) < error) < 80
+    rest = first(result("converged"))
+    assert rest < 130
+    assert result("converged")[rest:].all()
+    assert (path[rest + 2 :] == bests[rest]).all()
+    assert result("surprises")[-1] == 0
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_best_point_never_gets_worse(tx):
+    result = run(tx, True, lambda x: rosenbrock(x), [-1.2, 1.0], 60)
+    assert result("rejections")[-1] > 0
+    assert np.diff(rosenbrock(result.bests.T)).max() <= 0
+    assert np.diff(rosenbrock(result.path.T)).max() > 0
+
+
+def test_the_losss_scale_and_offset_do_not_matter(fit):
+    def solve(scale, offset):
+        return fit(lambda x: scale * ravine(x) + offset, np.zeros(12), 150).best
+
+    scales, offsets = np.float32([[1e-25, 0], [1e25, 0], [1, 1e9], [1e-6, -1e3]]).T
+    chex.assert_trees_all_close(
+        jax.vmap(solve)(scales, offsets) / TARGET, np.ones((4, 12)), rtol=1e-4
+    )
+
+
+@pytest.mark.usefixtures("x64")
+def test_params_may_differ_widely_in_size(fit):
+    sizes = np.array([1e-6, 1, 1e5])
+    result = fit(lambda x: jnp.sum((x / sizes - 1) ** 2), np.zeros(3), 200)
+    chex.assert_trees_all_close(result.best, sizes, rtol=1e-8)
+    assert result("converged")[-1]
+    assert result("surprises")[-1] == 0
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_it_backs_off_from_a_wall(fit, bad):
+    def loss(x):
+        return jnp.sum(1e4 * x - jnp.sqrt(x)) * jnp.where((x > 0).all(), 1, bad)
+
+    result = fit(loss, [1e-3, 2e-3], 400)
+    assert np.min(result.path) < 0
+    chex.assert_trees_all_close(result.best, np.full(2, 2.5e-9), rtol=1e-2)
+
+
+def test_a_bad_start_is_never_called_converged(fit):
+    result = fit(lambda x: jnp.sum(jnp.sqrt(x)), [-1.0], 50)
+    assert (result.path == -1).all()
+    assert not result("converged").any()
+    assert result("rejections")[-1] == 50
+
+
+def test_it_leaves_a_concave_region(fit):
+    result = fit(lambda x: jnp.sum(x**4 / 4 - 50 * x**2), [1e-3, -1e-2], 100)
+    chex.assert_trees_all_close(jnp.abs(result.best), np.full(2, 10), rtol=1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_kinks(fit):
+    def loss(x):
+        turned = ROTATION @ (x - TARGET)
+        return jnp.sum(jnp.abs(turned) + 3 * jax.nn.relu(turned))
+
+    result = fit(loss, np.zeros(12), 1500)
+    assert loss(result.best) < 1e-4
+
+
+def test_a_tolerance_stops_it_early(valued):
+    tx = curvopt.quasi_newton(tolerance=0.1)
+    result = run(tx, valued, lambda x: ravine(x), np.zeros(12), 80)
+    assert first(result("converged")) == first(result("grad_norm") <= 0.1)
+    norm = np.linalg.norm(jax.grad(ravine)(result.best))
+    assert result("grad_norm")[-1] == pytest.approx(norm, rel=1e-2)
+    assert norm > 1e-3
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("told", [True, False], ids=["told", "untold"])
+def test_it_carries_on_when_the_objective_changes(fit, valued, told):
+    def solve(change, offset):
+        def loss(x, call):
+            return jnp.where(call < change, ravine(x), ravine(x, -TARGET) + offset)
+
+        return fit(loss, np.zeros(12), 450, announce=lambda n: told & (n == change))
+
+    # Early, while converging and at rest; to a higher loss, and to a lower one.
+    changes, offsets = np.meshgrid([5, 15, 25, 30, 35, 300], [0, -1e6])
+    results = jax.vmap(solve)(changes.ravel(), offsets.ravel())
+    for i, change in enumerate(changes.ravel()):
+        result = jax.tree.map(lambda rows, i=i: rows[i], results)
+        close = np.abs(result.bests + TARGET).max(1) < 1e-6
+        assert first(close) - change < 70
+        assert result("converged")[-1]
+        if told:
+            assert result("surprises")[-1] == 0
+        elif result("surprises")[-1]:
+            assert first(result("surprises")) - change < 8
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_change_at_rest_keeps_the_curvature(fit):
+    def loss(x, call):
+        return ravine(x, jnp.where(call < 300, TARGET, 1.1 * TARGET))
+
+    result = fit(loss, 0.9 * TARGET, 400, announce=lambda call: call == 300)
+    assert result("converged")[299]
+    fresh, again = (
+        first(np.abs(result.bests - goal).max(1) < 1e-4)
+        for goal in (TARGET, 1.1 * TARGET)
+    )
+    assert again - 300 < 0.6 * fresh
+
+
+def test_a_flag_on_every_call_still_descends(fit):
+    result = fit(lambda x: ravine(x), np.zeros(12), 200, announce=lambda call: True)
+    assert ravine(result.best) < ravine(np.zeros(12)) / 4
+
+
+@pytest.mark.parametrize("calls", [8, 200], ids=["running", "resting"])
+def test_it_starts_from_wherever_the_user_moves_the_params(fit, calls):
+    def loss(x):
+        return jnp.sum((x**2 - 1) ** 2)
+
+    before = fit(loss, [0.8, 1.3], calls)
+    after = fit(loss, [-1.2, -0.9], 60, state=before.state)
+    chex.assert_trees_all_equal(after.bests[0], np.float32([-1.2, -0.9]))
+    chex.assert_trees_all_close(after.best, -np.ones(2), atol=1e-5)
+
+
+def test_mini_batches_stay_finite_and_show(fit):
+    noise = jnp.asarray(np.random.default_rng(0).standard_normal((1000, 12)))
+    result = fit(
+        lambda x, call: ravine(x, TARGET + noise[call] / 10), np.zeros(12), 1000
+    )
+    assert np.isfinite(result.path).all()
+    assert not result("converged").any()
+    assert result("surprises")[200] > 0
+    assert result("surprises")[-1] > 10
+
+
+def test_thousands_of_fits_at_once(fit):
+    rates = np.linspace(0.2, 3, 1500, dtype=np.float32)
+    times = np.linspace(0, 2, 10, dtype=np.float32)
+
+    def solve(rate):
+        def loss(x):
+            return jnp.sum(
+                (x[0] * jnp.exp(-x[1] * times) - 2 * jnp.exp(-rate * times)) ** 2
+            )
+
+        result = fit(loss, np.ones(2), 100)
+        return result.best, result.reports["quasi_newton/converged"][-1]
+
+    found, converged = jax.jit(jax.vmap(solve))(rates)
+    chex.assert_trees_all_close(found[:, 1], rates, rtol=1e-4)
+    assert converged.all()
+
+
+def test_half_precision_params_come_back_from_far_trials(fit):
+    result = fit(lambda x: -jnp.sum(x.astype(float)), np.zeros(2, np.float16), 100)
+    assert np.isfinite(result.path).all()
+    assert result.best.min() > 1000

@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import curvopt
+from tests.test_recipes import sections
+
+RECIPES = sections("docs/quasi-newton.md")
+
+
+def shapes(size, dtype="float32", **options):
+    params = jax.ShapeDtypeStruct((size,), dtype)
+    return jax.eval_shape(curvopt.quasi_newton(**options).init, params)
+
+
+def test_the_model_is_chosen_by_size_unless_named():
+    assert shapes(3000).inverse_hessian.shape == (3000, 3000)
+    assert shapes(3001).inverse_hessian is None
+    assert shapes(1501, "complex64").inverse_hessian is None
+    assert shapes(5000, model="dense").inverse_hessian.shape == (5000, 5000)
+    assert shapes(2, model="limited").inverse_hessian is None
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "pairs"),
+    [(4000, {}, 64), (10**6, {}, 10), (4000, {"memory": 3}, 3)],
+)
+def test_memory(size, options, pairs):
+    assert shapes(size, **options).limited_model.param_changes.shape == (pairs, size)
+
+
+def test_a_huge_dense_matrix_is_refused_before_it_is_made():
+    with pytest.raises(
+        ValueError, match=r'at most 20,000.*4,000.0 GB.*model="limited"'
+    ):
+        curvopt.quasi_newton(model="dense").init(jnp.zeros(10**6))
+
+
+@pytest.mark.parametrize("options", [{"model": "bfgs"}, {"memory": 1}, {"memory": 2.5}])
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):
+        curvopt.quasi_newton(**options)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"value": np.ones(2)}, {"value": (1.0, {})}, {"objective_changed": "no"}],
+)
+def test_bad_keywords(keywords):
+    tx, params = curvopt.quasi_newton(), jnp.ones(2)
+    with pytest.raises(TypeError, match=f"`{next(iter(keywords))}` must be"):
+        tx.update(params, tx.init(params), params, **keywords)
+
+
+def test_best_params_needs_exactly_one_state():
+    tx, params = curvopt.quasi_newton(), jnp.ones(2)
+    assert (
+        curvopt.best_params(optax.chain(optax.identity(), tx).init(params)) == 1
+    ).all()
+    for other, count in (optax.adam(1.0), 0), (optax.chain(tx, tx), 2):
+        with pytest.raises(ValueError, match=f"but holds {count}"):
+            curvopt.best_params(other.init(params))
+
+
+@pytest.mark.parametrize(
+    ("title", "expected"),
+    [
+        ("A loop that stops itself", (2, 0.7)),
+        ("Flax linen", (2, 0.7)),
+        ("Flax NNX", (2, 0.7)),
+        ("After Adam", (2, 0.7)),
+        ("A changing objective", (2, 0.7)),
+        ("Bounds", (None, 0.5)),
+        ("Many fits at once", (2, 0.7)),
+    ],
+)
+def test_recipes(title, expected):
+    scope = {}
+    for section in dict.fromkeys(["Recipes", "A loop that stops itself", title]):
+        scope.pop("fitted", None)
+        exec(RECIPES[section], scope)
+    for name, value in zip(("height", "rate"), expected, strict=True):
+        if value is not None:
+            assert np.ravel(scope["fitted"][name])[0] == pytest.approx(value, rel=1e-3)
