@@ -9,6 +9,8 @@ from curvopt.optimizers.angulargrad import (
     angulargrad,
     scale_by_angulargrad,
 )
+from curvopt.optimizers.kronecker.builders import kronecker, scale_by_kronecker
+from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
 from curvopt.optimizers.quasi_newton.builder import best_params, quasi_newton
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc.builders import roc, scale_by_roc
@@ -20,14 +22,17 @@ __all__ = [
     "QuasiNewtonState",
     "ScaleByAngularGradState",
     "ScaleByElementRocState",
+    "ScaleByKroneckerState",
     "ScaleByRocState",
     "TrackCurvatureState",
     "angulargrad",
     "best_params",
     "diagnostics",
+    "kronecker",
     "quasi_newton",
     "roc",
     "scale_by_angulargrad",
+    "scale_by_kronecker",
     "scale_by_roc",
     "track_curvature",
 ]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from curvopt.history import norms
-from curvopt.history.precision import map_coordinates
+from curvopt.history.precision import map_coordinates, ratio
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
+from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
 from curvopt.optimizers.quasi_newton.search import REST
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc import by_element
@@ -149,7 +150,29 @@ def _read_quasi_newton(state: QuasiNewtonState, axis_name: Any) -> Scalars:
     }
 
 
+def _read_kronecker(state: ScaleByKroneckerState, axis_name: Any) -> Scalars:
+    factors = jax.tree.leaves((state.row_factors, state.column_factors))
+    drift, peak = _factor_statistics([factor for factor in factors if factor.ndim])
+    return {
+        "basis_drift": drift,
+        "anisotropy": peak,
+        "failed_refreshes": state.failed_refreshes,
+    }
+
+
+@jax.jit
+def _factor_statistics(factors: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    drifts, peaks = [], []
+    for factor in factors:
+        diagonal = jnp.diagonal(factor, axis1=2, axis2=3)
+        whole = jnp.sum(factor**2, (2, 3))
+        drifts.append(ratio(jnp.maximum(whole - jnp.sum(diagonal**2, 2), 0), whole))
+        peaks.append(ratio(diagonal.max(2), diagonal.mean(2)))
+    return norms.mean(drifts, None), norms.mean(peaks, None)
+
+
 _READERS: dict[type, tuple[str, Reader]] = {
+    ScaleByKroneckerState: ("kronecker", _read_kronecker),
     QuasiNewtonState: ("quasi_newton", _read_quasi_newton),
     ScaleByRocState: ("roc", _read_roc),
     by_element.ScaleByElementRocState: ("roc", _read_element_roc),

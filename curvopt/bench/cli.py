@@ -101,10 +101,11 @@ def step(
 @bench.command
 def train(
     *,
-    workload: Workloads = get_args(train_suite.Workload),
+    workload: Workloads = train_suite.MAIN,
     optimizer: tuple[contestants.Name, ...] = (
         "sgd",
         "muon",
+        "kronecker",
         "roc",
         "roc-leaf",
         "roc-element",
@@ -127,6 +128,26 @@ def train(
 
 
 @bench.command
+def rates(
+    *,
+    workload: Workloads = train_suite.MAIN,
+    optimizer: tuple[contestants.Name, ...] = ("kronecker",),
+    size: workloads.Size = "small",
+    data: Data = (),
+    out: Out = Path("results/train"),
+) -> None:
+    """The loss with a rate three times off its best. It shares its tuning with `train`.
+
+    Args:
+      optimizer: What to measure beside AdamW.
+      size: "small" suits two CPU cores, and "large" a GPU.
+    """
+    problems = [train_suite.WORKLOADS[name](data, size) for name in workload]
+    with _reporting(out) as report:
+        train_suite.sensitivity(report, problems, optimizer)
+
+
+@bench.command
 def fit(
     *groups: fit_suite.Name, data: Data = (), out: Out = Path("results/fit")
 ) -> None:
@@ -143,7 +164,7 @@ def fit(
 @bench.command
 def sketch(
     *,
-    workload: Workloads = get_args(train_suite.Workload),
+    workload: Workloads = train_suite.MAIN,
     data: Data = (),
     out: Out = Path("results/train"),
 ) -> None:

@@ -34,6 +34,10 @@ ANGULAR_COS = Contestant("AngularGrad cos", curvopt.angulargrad, 3e-3)
 ANGULAR_TAN = Contestant(
     "AngularGrad tan", partial(curvopt.angulargrad, variant="tan"), 6e-3
 )
+KRONECKER = Contestant("kronecker", curvopt.kronecker, 1e-2)
+KRONECKER_WIDE = Contestant(
+    "kronecker, blocks of 1024", partial(curvopt.kronecker, block_size=1024), 1e-2
+)
 ADAM = Contestant("Adam", optax.adam, 3e-3)
 ADAMW = Contestant("AdamW", optax.adamw, 3e-3)
 SGD = Contestant("SGD+momentum", partial(optax.sgd, momentum=0.9), 0.1)
@@ -61,6 +65,8 @@ Name = Literal[
     "roc-element",
     "angulargrad-cos",
     "angulargrad-tan",
+    "kronecker",
+    "kronecker-wide",
 ]
 _BY_NAME: dict[Name, Contestant] = {
     "adam": ADAM,
@@ -73,6 +79,8 @@ _BY_NAME: dict[Name, Contestant] = {
     "roc-element": ROC_ELEMENT,
     "angulargrad-cos": ANGULAR_COS,
     "angulargrad-tan": ANGULAR_TAN,
+    "kronecker": KRONECKER,
+    "kronecker-wide": KRONECKER_WIDE,
 }
 
 

@@ -65,3 +65,15 @@ class Transformer(nn.Module):
             hidden = nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
             x += nn.Dense(self.width)(hidden)
         return nn.Dense(self.vocabulary, name="head")(nn.LayerNorm()(x))
+
+
+class Recurrent(nn.Module):
+    """One layer of gated recurrent units."""
+
+    vocabulary: int
+    width: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = nn.Embed(self.vocabulary, self.width // 2)(tokens)
+        return nn.Dense(self.vocabulary, name="head")(nn.RNN(nn.GRUCell(self.width))(x))

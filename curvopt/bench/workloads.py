@@ -66,13 +66,29 @@ def transformer(folders: Sequence[Path], size: Size = "small") -> Problem:
         "small": ((64, 2, 4), 64, 1200, 16),
         "large": ((256, 4, 8), 128, 2000, 64),
     }[size]
+    vocabulary, splits = _characters(folders, context)
+    model = models.Transformer(vocabulary, *shape)
+    return _problem("transformer", model, splits, _classify, steps, batch)
+
+
+def recurrent(folders: Sequence[Path], size: Size = "small") -> Problem:
+    """A recurrent network on Tiny Shakespeare. No default was chosen on it."""
+    width, context, steps, batch = {
+        "small": (96, 24, 1000, 24),
+        "large": (512, 128, 2000, 64),
+    }[size]
+    vocabulary, splits = _characters(folders, context)
+    model = models.Recurrent(vocabulary, width)
+    return _problem("recurrent", model, splits, _classify, steps, batch)
+
+
+def _characters(folders: Sequence[Path], context: int) -> tuple[int, Splits]:
+    """The alphabet's size, and windows of the text with each next character."""
     text = np.frombuffer(datasets.read(datasets.SHAKESPEARE, folders), np.uint8)
     alphabet, tokens = np.unique(text, return_inverse=True)
     windows = np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]
     cuts = len(windows) * 90 // 100, len(windows) * 95 // 100
-    splits = _split(windows[:, :-1], windows[:, 1:], *cuts)
-    model = models.Transformer(len(alphabet), *shape)
-    return _problem("transformer", model, splits, _classify, steps, batch)
+    return len(alphabet), _split(windows[:, :-1], windows[:, 1:], *cuts)
 
 
 def _images(sources: Mapping[str, datasets.Source], folders: Sequence[Path]) -> Splits:

@@ -73,6 +73,11 @@ def check_scalar(name: str, value: Any, kind: Any, meaning: str) -> None:
         raise TypeError(f"`{name}` must be {meaning}; got {value!r}.")
 
 
+def is_function(value: Any) -> bool:
+    """Whether it is a function, and not a tree that can be called, as a model can."""
+    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+
+
 def check_inexact(name: str, tree: Tree) -> None:
     """Requires real or complex floating-point leaves."""
     for path, leaf in jax.tree.leaves_with_path(tree):

@@ -38,7 +38,6 @@ def test_evaluations_to_a_target():
 
 def test_the_tables(report, monkeypatch):
     field = (solvers.OURS[0], solvers.LBFGSB, solvers.ADAM)
-    monkeypatch.setattr("curvopt.bench.fitting.race.FIELD", field)
     monkeypatch.setattr(fit, "FIELD", field)
     fit.regressions(report, [VALLEY])
     ours, theirs, adam = (

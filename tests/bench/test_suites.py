@@ -36,6 +36,9 @@ def test_the_race_reports_steps_to_adamws_loss(report):
     assert table["AdamW"][2] == "64"
     assert table["AdamW"][-1] == "1.00"
     assert (report.out / "train.png").exists()
+    train.sensitivity(report, [problem], ["roc"])
+    _, slow, tuned, _ = rows(report.out / "rates.md")["digits"]
+    assert slow != tuned == table["ROC"][1]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +47,7 @@ def test_the_race_reports_steps_to_adamws_loss(report):
         ("fashion-cnn", datasets.FASHION_MNIST["test_labels"]),
         ("autoencoder", datasets.MNIST["test_labels"]),
         ("transformer", datasets.SHAKESPEARE),
+        ("recurrent", datasets.SHAKESPEARE),
     ],
 )
 def test_workloads_learn(report, data_folders, name, source):

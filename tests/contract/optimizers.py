@@ -16,6 +16,7 @@ class Optimizer:
     Attributes:
       traits: Any of "norms" (it sums across leaves, and takes `axis_name`),
         "whole" (it refuses hand-split params), "copies" (it needs temporaries),
+        "factors" (it takes matrix products of its leaves),
         "search" (it has no rate, ε or decay, and wants the full batch) and
         "dense" (it is for small problems).
     """
@@ -65,6 +66,12 @@ OPTIMIZERS = {
     "angulargrad-cos": Optimizer(curvopt.angulargrad, 0.01),
     "angulargrad-tan": Optimizer(curvopt.angulargrad, 0.01, {"variant": "tan"}),
     "track_curvature": Optimizer(tracked, 0.01, traits="norms copies"),
+    "kronecker": Optimizer(
+        curvopt.kronecker,
+        0.01,
+        {"block_size": 28, "refresh_every": 4},
+        "whole copies factors",
+    ),
     "quasi_newton-dense": Optimizer(
         curvopt.quasi_newton, None, {"memory": 2}, "norms whole copies search dense"
     ),

@@ -1,3 +1,5 @@
+import math
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -72,6 +74,11 @@ def assert_same_result(name, optimizer, params):
     return check
 
 
+def skip_if_it_cannot_see_a_split(optimizer):
+    if "factors" in optimizer.traits:
+        pytest.skip("kronecker cannot see this split, and takes each piece as a layer")
+
+
 def make_mesh(kind=AxisType.Auto):
     return jax.make_mesh((4, 2), ("x", "y"), (kind, kind))
 
@@ -123,6 +130,13 @@ def test_jit(optimizer, params, assert_same_result, kind, specs):
     elif "search" in optimizer.traits:
         assert {kind for kind, _ in collectives(step)} <= {"all-reduce"}
         assert traffic(step) < 1000
+    elif "factors" in optimizer.traits:
+        sizes = [
+            math.prod(map(int, filter(None, shape.split(","))))
+            for kind, shapes in collectives(step)
+            for shape in shapes
+        ]
+        assert max(sizes, default=0) < optax.tree.size(params) / 2
     elif "whole" in optimizer.traits:
         assert traffic(step) < optax.tree.size(params) / 3
     else:
@@ -142,6 +156,8 @@ def test_jit(optimizer, params, assert_same_result, kind, specs):
     ids=["replicated", "inferred", "overstated", "named"],
 )
 def test_shard_map(optimizer, params, assert_same_result, specs, check_vma, axis_name):
+    if not check_vma:
+        skip_if_it_cannot_see_a_split(optimizer)
     tx = optimizer(axis_name=axis_name) if "norms" in optimizer.traits else optimizer()
     mesh = make_mesh()
     run = jax.shard_map(
@@ -169,9 +185,11 @@ def test_one_model_on_each_device(optimizer):
     def run(model):
         return whole_run(tx)(model)[0]
 
-    found = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(
-        models
-    )
+    # Types cannot tell separate models from split ones, and factors refuse those.
+    unchecked = {"check_vma": "factors" not in optimizer.traits}
+    found = jax.jit(
+        jax.shard_map(run, mesh=mesh, in_specs=P("x"), out_specs=P("x"), **unchecked)
+    )(models)
     chex.assert_trees_all_close(found[3:], jax.jit(run)(models[3:]), rtol=0, atol=1e-9)
 
 
@@ -199,6 +217,7 @@ def test_pmap_with_replicated_params(optimizer, params, assert_same_result):
 
 
 def test_pmap_with_split_params(optimizer, params, assert_same_result):
+    skip_if_it_cannot_see_a_split(optimizer)
     axes = dict.fromkeys(SHAPES, "i") | {"whole": None}
     pieces = {
         k: np.stack(np.split(x, 8) if axes[k] else [x] * 8) for k, x in params.items()

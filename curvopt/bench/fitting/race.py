@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -45,10 +45,12 @@ class Fit:
 class Race:
     """Gives every solver that can take the problem the same start and budget."""
 
-    def __init__(self, problem: Problem, out: Path) -> None:
+    def __init__(
+        self, problem: Problem, out: Path, field: Sequence[Solver] = FIELD
+    ) -> None:
         self.problem = problem
         self.variables = optax.tree.size(problem.init(0))
-        self.field = [s for s in FIELD if self.variables <= s.most_variables]
+        self.field = [s for s in field if self.variables <= s.most_variables]
         self._results = Results(
             out / f"{problem.name}.json",
             parameters=self.variables,

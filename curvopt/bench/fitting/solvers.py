@@ -190,7 +190,7 @@ LBFGSB = Solver(
 # Its steps multiply two dense matrices.
 SCIPY_BFGS = Solver("SciPy BFGS", functools.partial(_scipy, "BFGS", {"gtol": 0}), 600)
 OPTAX_LBFGS = Solver("optax.lbfgs", _in_jax(_optax_lbfgs))
-OPTIMISTIX_BFGS = Solver("Optimistix BFGS", _in_jax(_optimistix, optimistix.BFGS), 999)
+OPTIMISTIX_BFGS = Solver("Optimistix BFGS", _in_jax(_optimistix, optimistix.BFGS), 3000)
 OPTIMISTIX_LBFGS = Solver("Optimistix LBFGS", _in_jax(_optimistix, optimistix.LBFGS))
 ADAM = Solver("Adam, tuned", _in_jax(_adam), rate=0.03)
 FIELD = (

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 import jax
+import optax
 
 from curvopt.bench.fitting import cutest, pinns, real_data
 from curvopt.bench.fitting.race import Race
-from curvopt.bench.fitting.solvers import FIELD, LBFGSB, OPTAX_LBFGS, Solver
+from curvopt.bench.fitting.solvers import FIELD, LBFGSB, OPTAX_LBFGS, SCIPY_BFGS, Solver
 from curvopt.bench.problem import Problem
 from curvopt.bench.report import Report, loss_curves, median_and_range, panels
 from curvopt.bench.results import Results
@@ -48,7 +49,7 @@ def regressions(report: Report, problems: Sequence[Problem]) -> None:
     rows = {solver: {"Solver": solver.name} for solver in FIELD}
     for problem in problems:
         report.note(problem.name)
-        for solver, count in _evaluations(Race(problem, report.out)).items():
+        for solver, count in _evaluations(Race(problem, report.out, FIELD)).items():
             rows[solver][problem.name] = median_and_range([count], ".0f")
     title = f"Evaluations to solve; a dash is more than {problems[0].steps:,}"
     report.table("regressions", title, list(rows.values()))
@@ -64,7 +65,7 @@ def timed(
     """Reports the evaluations and seconds to the baseline's final loss."""
     figure, axes = panels(1, len(problems))
     for problem, panel in zip(problems, axes.flat, strict=True):
-        race, fits, rows = Race(problem, report.out), {}, []
+        race, fits, rows = Race(problem, report.out, FIELD), {}, []
         for solver in race.field:
             report.note(f"{problem.name}: {solver.name}")
             fits[solver] = [race.fit(solver, seed) for seed in seeds]
@@ -99,7 +100,10 @@ def collection(report: Report, problems: Sequence[Problem]) -> None:
     """Reports how many problems each solver solves, and its gain over L-BFGS-B."""
     counts = {}
     for problem in report.progress.track(problems, description="CUTEst"):
-        counts[problem] = _evaluations(Race(problem, report.out / "cutest"))
+        # On such cheap losses, the dense peers' own steps would take most of the time.
+        small = optax.tree.size(problem.init(0)) <= SCIPY_BFGS.most_variables
+        field = [s for s in FIELD if small or s.most_variables == math.inf]
+        counts[problem] = _evaluations(Race(problem, report.out / "cutest", field))
         # Nothing compiled for this problem is of use for the next.
         jax.clear_caches()
     groups: dict[str, Callable[[Problem], bool]] = {

@@ -11,13 +11,17 @@ from curvopt.bench.report import Report, loss_curves, median_and_range, panels
 from curvopt.bench.runner import Runner, Trial
 from curvopt.bench.tuning import Search
 
-Workload = Literal["mnist-mlp", "fashion-cnn", "autoencoder", "transformer"]
+Workload = Literal[
+    "mnist-mlp", "fashion-cnn", "autoencoder", "transformer", "recurrent"
+]
+MAIN: tuple[Workload, ...] = ("mnist-mlp", "fashion-cnn", "autoencoder", "transformer")
 
 WORKLOADS: dict[Workload, Callable[[Sequence[Path], workloads.Size], Problem]] = {
     "mnist-mlp": workloads.mnist_mlp,
     "fashion-cnn": workloads.fashion_cnn,
     "autoencoder": workloads.autoencoder,
     "transformer": workloads.transformer,
+    "recurrent": workloads.recurrent,
 }
 SEARCH = Search(trials=6)
 SEEDS = range(3)
@@ -58,6 +62,24 @@ def run(
     for problem, panel in zip(problems, axes.flat, strict=False):
         loss_curves(panel, problem.name, _race(report, problem, field))
     report.plot("train", figure)
+
+
+def sensitivity(
+    report: Report, problems: Sequence[Problem], names: Sequence[contestants.Name]
+) -> None:
+    """Reports the test loss at a third of the tuned rate, at it, and at three times."""
+    rows = []
+    for problem in problems:
+        runner = Runner(problem, report.out, report.progress)
+        for contestant in contestants.named("adamw", *names):
+            report.note(f"{problem.name}: {contestant.name}")
+            rate = runner.tune(contestant, SEARCH)
+            row = {"Workload": problem.name, "Optimizer": contestant.name}
+            for label, factor in {"Rate ÷ 3": 1 / 3, "Tuned": 1, "Rate × 3": 3}.items():
+                trials = runner.trials(contestant, float(f"{rate * factor:.3g}"), SEEDS)
+                row[label] = median_and_range((t.loss() for t in trials), "#.4g")
+            rows.append(row)
+    report.table("rates", f"Test loss: median and range of {len(SEEDS)} seeds", rows)
 
 
 def _race(

@@ -1,0 +1,109 @@
+"""`kronecker` and `scale_by_kronecker`."""
+
+from typing import Any
+
+import optax
+from jax.typing import ArrayLike
+
+from curvopt.history.precision import Tree
+from curvopt.optimizers import assembly, checks
+from curvopt.optimizers.kronecker import stacks
+from curvopt.optimizers.kronecker.layout import layouts
+from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
+
+
+def scale_by_kronecker(
+    *,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    block_size: int = 128,
+    refresh_every: int = 20,
+    stacked: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Rescales gradients as `kronecker` does, keeping their sign.
+
+    For each matrix, with P and Q the bases of its rows and of its columns::
+
+        G ← Pᵀ g Q
+        m ← b1 m + (1 − b1) G
+        v ← b2 v + (1 − b2) G²
+        L ← b2 L + (1 − b2) G diag(column means of v̂)⁻¹ Gᵀ
+        R ← b2 R + (1 − b2) Gᵀ diag(row means of v̂)⁻¹ G
+
+    The result is P (m̂ / (√v̂ + eps)) Qᵀ, with the hats of Nesterov Adam. From time to
+    time, P and Q turn to the eigenvectors of L and R. See `kronecker` for the
+    arguments.
+    """
+    checks.check_decays(b1=b1, b2=b2)
+    checks.check_non_negative(eps=eps)
+    checks.check_count("block_size", block_size, least=2)
+    checks.check_count("refresh_every", refresh_every, least=1)
+
+    def init(params: Tree) -> ScaleByKroneckerState:
+        return stacks.init(params, layouts(params, stacked, block_size))
+
+    def update(grads: Tree, state: ScaleByKroneckerState, params: Tree) -> Any:
+        views = tuple(layouts(grads, stacked, block_size))
+        return stacks.update(grads, state, (b1, b2, eps), refresh_every, views)
+
+    return assembly.transformation(init, update)
+
+
+def kronecker(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.95,
+    eps: ArrayLike = 1e-8,
+    block_size: int = 128,
+    refresh_every: int = 20,
+    stacked: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adam in the eigenbasis of each layer's curvature, for mini-batch training.
+
+    It takes any model as it is. Leaves of two or more axes are seen as matrices, and
+    the rest get Nesterov Adam.
+
+    Args:
+      learning_rate: A scalar or a schedule. Start from AdamW's.
+      b1: The decay of the gradients' average, in [0, 1).
+      b2: The decay of their squares' average and of the factors, in [0, 1).
+      eps: Added to √v̂, as in `optax.adam`.
+      block_size: The widest factor. A longer axis is cut into blocks, and one of
+        more than 8,192 is left diagonal. Wider ones cost more, and need fewer steps.
+      refresh_every: The steps between eigendecompositions.
+      stacked: How many leading axes hold separate layers, as under `nn.scan`: a
+        number, a tree prefix of numbers, or a function of the params that returns
+        one. By default none do.
+      weight_decay: A scalar or a schedule, decoupled as in `optax.adamw`.
+      mask: Which leaves decay: a tree prefix of booleans, or a function of the
+        params that returns one. By default all do.
+
+    Returns:
+      A transformation whose `update` needs `params` only for weight decay.
+
+    Examples:
+      >>> import curvopt, jax.numpy as jnp
+      >>> state = curvopt.kronecker(0.01).init({"kernel": jnp.ones((3, 3, 32, 64))})
+      >>> state[0].row_bases["kernel"].shape  # 288 inputs, in 3 blocks
+      (1, 3, 96, 96)
+
+    References:
+      Vyas et al., 2024, SOAP, https://arxiv.org/abs/2409.11321
+    """
+    checks.check_rates(learning_rate=learning_rate, weight_decay=weight_decay)
+    return assembly.chain(
+        scale_by_kronecker(
+            b1=b1,
+            b2=b2,
+            eps=eps,
+            block_size=block_size,
+            refresh_every=refresh_every,
+            stacked=stacked,
+        ),
+        assembly.add_decayed_weights(weight_decay, mask),
+        optax.scale_by_learning_rate(assembly.as_schedule(learning_rate)),
+    )
