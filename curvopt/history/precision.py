@@ -17,6 +17,11 @@ def cast(leaf: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(leaf, dtype)
 
 
+def cast_all(values: Tree, dtype: Any) -> Tree:
+    """Converts each leaf. Unlike `optax.tree.cast`, it takes Python numbers too."""
+    return jax.tree.map(lambda value: cast(value, dtype), values)
+
+
 def cast_like(tree: Tree, model: Tree) -> Tree:
     """Gives each leaf the dtype of its counterpart in `model`."""
     return jax.tree.map(lambda x, y: cast(x, jnp.result_type(y)), tree, model)

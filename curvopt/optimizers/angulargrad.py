@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from curvopt.history import buffers
 from curvopt.history.precision import (
     Tree,
+    cast_all,
     map_coordinates,
     root,
     saturate,
@@ -143,7 +144,7 @@ def _update(
     def rule(
         g: jax.Array, m: jax.Array, v: jax.Array, g_prev: jax.Array, phi: jax.Array
     ) -> tuple[jax.Array, ...]:
-        beta1, beta2, epsilon, t = optax.tree.cast((b1, b2, eps, count), g.dtype)
+        beta1, beta2, epsilon, t = cast_all((b1, b2, eps, count), g.dtype)
         # Caps keep the squares finite. m/√v has no scale, and A has levelled off.
         largest = float(jnp.finfo(g.dtype).max)
         m = beta1 * m + (1 - beta1) * saturate(g, g, largest**0.5 / 2)

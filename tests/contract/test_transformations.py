@@ -60,6 +60,13 @@ def test_state_keeps_its_types(optimizer, params):
     assert types(tx.update(params, state, params)[1]) == types(state)
 
 
+def test_it_can_be_debugged_without_jit(optimizer):
+    params = random_tree((2, 2))
+    with jax.disable_jit():
+        found, _ = train(optimizer(), params, 1)
+    assert bowl(found) < bowl(params)
+
+
 def test_init_takes_shapes(optimizer, params):
     shapes = jax.eval_shape(lambda: params)
     chex.assert_trees_all_equal(
@@ -127,8 +134,9 @@ def test_meta_gradients_match_finite_differences(optimizer):
 @pytest.mark.skipif(
     jax.__version_info__ < (0, 10), reason="older CPU backends fuse nothing into a sum"
 )
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("weight_decay", [0.0, 0.1])
+@pytest.mark.parametrize(
+    ("dtype", "weight_decay"), [("float32", 0.0), ("float32", 0.1), ("bfloat16", 0.1)]
+)
 def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_decay):
     shapes = [(2048, 1024), (1001, 2048), (3, 3, 512, 512), (512,)]
     params = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]

@@ -101,7 +101,7 @@ def _along(field: Field, axis: int) -> Field:
 
     def derivative(*point: jax.Array) -> jax.Array:
         def line(moved: jax.Array) -> jax.Array:
-            return field(*point[:axis], moved, *point[axis + 1 :])
+            return field(moved, point[1]) if axis == 0 else field(point[0], moved)
 
         return jax.jvp(line, (point[axis],), (jnp.ones_like(point[axis]),))[1]
 

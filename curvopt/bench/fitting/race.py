@@ -74,7 +74,7 @@ class Race:
 
     def evaluation_seconds(self, evaluations: int, rounds: int) -> dict[Solver, float]:
         """Each solver's seconds per evaluation, measured afresh and interleaved."""
-        used = {}
+        used: dict[str, int] = {}
 
         def run(solver: Solver, rate: float) -> None:
             losses, _ = self._solve(solver)(start, evaluations, rate)

@@ -131,7 +131,11 @@ def _optax_lbfgs(loss: Loss, params: Tree, rate: Any) -> _Method:
 
 def _optimistix(kind: Any, loss: Loss, params: Tree, rate: Any) -> _Method:
     solver = kind(rtol=0.0, atol=0.0)
-    fixed = {"fn": lambda y, _: (loss(y), None), "args": None, "options": {}}
+    fixed: dict[str, Any] = {
+        "fn": lambda y, _: (loss(y), None),
+        "args": None,
+        "options": {},
+    }
     fixed["tags"] = frozenset()
     first = solver.init(
         y=params, f_struct=jax.eval_shape(loss, params), aux_struct=None, **fixed
@@ -171,7 +175,7 @@ def _scipy(method: str, options: dict[str, float], problem: Problem) -> Solve:
         with contextlib.suppress(TimeoutError), np.errstate(all="ignore"):
             limits = options | {"maxiter": budget}
             optimize.minimize(objective, start, jac=True, method=method, options=limits)
-        return np.array(losses), unravel(answer)
+        return np.array(losses), unravel(jnp.asarray(answer))
 
     return solve
 

@@ -97,7 +97,7 @@ def _stacked_axes(params: Tree, stacked: Any) -> list[int]:
 
     prefix = stacked(params) if checks.is_function(stacked) else stacked
     try:
-        structure = jax.tree.structure(prefix, is_leaf=lambda node: node is None)
+        structure: Any = jax.tree.structure(prefix, is_leaf=lambda node: node is None)
         subtrees = structure.flatten_up_to(params)
     except ValueError as error:
         raise ValueError(

@@ -1,19 +1,19 @@
 """The update rule, on a stack of matrices of one shape."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from curvopt.history.placement import replicated
-from curvopt.history.precision import root, saturate
+from curvopt.history.precision import cast_all, root, saturate
 from curvopt.optimizers.kronecker.layout import Side
 
 # One array for the rows and one for the columns, each (matrices, blocks, width,
 # width), or None for a side that is left diagonal.
-Sides = tuple[jax.Array | None, jax.Array | None]
+Sides = Sequence[jax.Array | None]
 
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 # Eigenvalues that differ by less than this share of their mean count as tied.
@@ -36,7 +36,7 @@ def step(
     hyperparameters: tuple,
 ) -> tuple[jax.Array, Matrices]:
     """Nesterov Adam in the bases, and this gradient's share of the factors."""
-    b1, b2, eps = optax.tree.cast(hyperparameters, grads.dtype)
+    b1, b2, eps = cast_all(hyperparameters, grads.dtype)
     info, t = jnp.finfo(grads.dtype), count.astype(grads.dtype)
     # The cap keeps sums of squares finite. Adam's ratio has no scale.
     g = _rotated(saturate(grads, grads, float(info.max) ** 0.39), state.bases)
@@ -60,12 +60,13 @@ def step(
 
     direction = ahead / (root(correction * nu) + floor)
     updates = _rotated(direction, state.bases, back=True)
-    return updates, Matrices(mu, nu, (factors[0], factors[1]), state.bases)
+    return updates, Matrices(mu, nu, tuple(factors), state.bases)
 
 
 def refreshed(state: Matrices, sides: tuple[Side, Side]) -> tuple[Matrices, jax.Array]:
     """Turns everything into the factors' eigenbases. Also counts the failures."""
-    turns, factors, bases = ([None, None] for _ in range(3))
+    turns: list[jax.Array | None] = [None, None]
+    factors, bases = list(state.factors), list(state.bases)
     failures = jnp.zeros((), jnp.int32)
     for i, (factor, basis) in enumerate(zip(state.factors, state.bases, strict=True)):
         if factor is None or basis is None:
@@ -82,7 +83,7 @@ def refreshed(state: Matrices, sides: tuple[Side, Side]) -> tuple[Matrices, jax.
         bases[i] = 1.5 * basis - 0.5 * _product(basis, _product(basis.mT, basis))
     # The variances of uncorrelated coordinates mix by the squares of the weights.
     squares = jax.tree.map(jnp.square, turns)
-    mu, nu = _rotated(state.mu, tuple(turns)), _rotated(state.nu, tuple(squares))
+    mu, nu = _rotated(state.mu, turns), _rotated(state.nu, squares)
     return Matrices(mu, nu, tuple(factors), tuple(bases)), failures
 
 

@@ -61,11 +61,10 @@ def init(params: Tree, layouts: Sequence[Layout]) -> ScaleByKroneckerState:
         jnp.zeros((), jnp.int32),
         buffers.full_like(widen(params)),
         buffers.full_like(widen(params)),
-        *(
-            squares(side, diagonal)
-            for diagonal in (0, 1)
-            for side in ("rows", "columns")
-        ),
+        squares("rows", 0),
+        squares("columns", 0),
+        squares("rows", 1),
+        squares("columns", 1),
         jnp.zeros((), jnp.int32),
     )
 

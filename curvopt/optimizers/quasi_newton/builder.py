@@ -104,10 +104,17 @@ def quasi_newton(
     ) -> tuple[Tree, QuasiNewtonState]:
         if value is not None:
             checks.check_scalar("value", value, jnp.floating, "the loss, a real scalar")
+            value = jnp.asarray(value)
         checks.check_scalar("objective_changed", objective_changed, bool, "one boolean")
         axes = norms.leaf_axes(axis_name, params)
         return step.update(
-            grads, state, params, value, objective_changed, tolerance, axes=axes
+            grads,
+            state,
+            params,
+            value,
+            jnp.asarray(objective_changed),
+            tolerance,
+            axes=axes,
         )
 
     return assembly.checked(init, update, params_needed_by="quasi_newton")

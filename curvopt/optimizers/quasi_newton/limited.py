@@ -55,7 +55,9 @@ def init(params: Tree, memory: int, zero: jax.Array) -> LimitedModelState:
 
 def packed(model: LimitedModelState, space: Space) -> LimitedModelState:
     """The model with vectors in place of trees, as the functions below take it."""
-    return LimitedModelState(model.pairs, *map(space.pack, model[1:4]), *model[4:])
+    return LimitedModelState._make(
+        [model.pairs, *map(space.pack, model[1:4]), *model[4:]]
+    )
 
 
 def unpacked(
@@ -63,7 +65,7 @@ def unpacked(
 ) -> LimitedModelState:
     """Undoes `packed`."""
     trees = map(space.unpack, model[1:4], like[1:4])
-    return LimitedModelState(model.pairs, *trees, *model[4:])
+    return LimitedModelState._make([model.pairs, *trees, *model[4:]])
 
 
 def learn(
@@ -79,7 +81,9 @@ def learn(
         return _next_diagonal(model, space, pair), new, overlaps
 
     def skip() -> tuple[Vector, Pair, jax.Array]:
-        nothing = Pair(*optax.tree.zeros_like(pair[:2]), jnp.ones_like(pair.curvature))
+        nothing = optax.tree.zeros_like(pair)._replace(
+            curvature=jnp.ones_like(pair.curvature)
+        )
         return model.diagonal, nothing, jnp.zeros_like(model.pair_curvatures)
 
     # The cond also keeps reads of the ring apart from writes, so XLA need not copy it.

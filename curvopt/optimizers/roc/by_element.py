@@ -9,6 +9,7 @@ import optax
 from curvopt.history import buffers
 from curvopt.history.precision import (
     Tree,
+    cast_all,
     map_coordinates,
     ratio,
     root,
@@ -65,7 +66,7 @@ def update(
 ) -> tuple[Tree, ScaleByElementRocState]:
     """S·g, and the next state."""
     checks.check_same_tree(grads, state.prev_grads, "the state")
-    s_min, s_max, eps = optax.tree.cast(hyperparameters, scalar_dtype(grads))
+    s_min, s_max, eps = cast_all(hyperparameters, scalar_dtype(grads))
 
     def smooth(average: jax.Array, change: jax.Array) -> jax.Array:
         # fmin caps ∞ − ∞ too, which would otherwise stay in the average for good.

@@ -9,7 +9,7 @@ import optax
 
 from curvopt.history import buffers, norms
 from curvopt.history.differences import inner_products
-from curvopt.history.precision import Tree, map_coordinates, ratio
+from curvopt.history.precision import Tree, cast_all, map_coordinates, ratio
 from curvopt.history.sketch import sketch
 from curvopt.optimizers import checks
 from curvopt.optimizers.roc.bounds import clipped, scaled
@@ -60,7 +60,7 @@ def update(
     sketched: bool,
 ) -> tuple[Tree, ScaleByRocState]:
     """S·g, and the next state."""
-    s_min, s_max, eps = optax.tree.cast(hyperparameters, state.radius.dtype)
+    s_min, s_max, eps = cast_all(hyperparameters, state.radius.dtype)
     if sketched and any(norms.splitting_axes(jax.tree.leaves(params), axes)):
         raise ValueError(
             'history="sketch" cannot take params that are split by hand (shard_map, '
