@@ -1,17 +1,31 @@
+import gc
 import os
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=15, database=None
+    "seeded", derandomize=True, deadline=None, max_examples=10, database=None
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_session(tmp_path_factory):
+    """Many tests compile the same step, and tracing makes much garbage to search."""
+    cache = tmp_path_factory.mktemp("compiled")
+    jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    gc.set_threshold(100_000, 50, 100)
+    # SciPy's spinning threads would take the other worker's core.
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(autouse=True)

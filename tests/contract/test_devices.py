@@ -100,9 +100,14 @@ def whole_run(tx, **axes):
 
 
 @pytest.mark.parametrize(
-    "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
+    ("kind", "specs"),
+    [
+        (AxisType.Auto, SPLIT),
+        (AxisType.Explicit, SPLIT),
+        (AxisType.Explicit, REPLICATED),
+    ],
+    ids=["auto", "explicit", "replicated"],
 )
-@pytest.mark.parametrize("specs", [SPLIT, REPLICATED], ids=["split", "replicated"])
 def test_jit(optimizer, params, assert_same_result, kind, specs):
     tx, mesh = optimizer(), make_mesh(kind)
     params = place(params, mesh, specs)

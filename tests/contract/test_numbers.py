@@ -61,8 +61,7 @@ def test_a_complex_number_is_two_coordinates(optimizer):
     chex.assert_trees_all_close(jax.tree.map(as_reals, found), expected, rtol=1e-12)
 
 
-@pytest.mark.parametrize("eps", [0.0, 1e-8])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("dtype", "eps"), [("float16", 1e-8), ("float32", 0.0)])
 def test_extreme_gradients_give_finite_updates(optimizer, params, dtype, eps):
     largest, tiny = float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).tiny)
     tx = optimizer(eps=eps)

@@ -107,8 +107,7 @@ def test_no_buffer_is_shared(optimizer, params):
     assert np.isfinite(flat(updates)).all()
 
 
-@pytest.mark.parametrize("eps", [0.0, 1e-8])
-def test_meta_gradients_are_finite(optimizer, params, eps):
+def test_meta_gradients_are_finite_even_without_eps(optimizer, params):
     @jax.jit
     @jax.grad
     def meta_gradient(knobs):
@@ -117,7 +116,7 @@ def test_meta_gradients_are_finite(optimizer, params, eps):
         def gradient(point):
             return jax.tree.map(lambda x: slope + bend * x, point)
 
-        return bowl(scanned(optimizer(rate, eps=eps), start, 4, gradient)[0])
+        return bowl(scanned(optimizer(rate, eps=0.0), start, 4, gradient)[0])
 
     for slope, bend in [(0.0, 0.0), (1.0, 0.0), (0.0, 1.0)]:
         assert np.isfinite(flat(meta_gradient((0.01, params, slope, bend)))).all()
@@ -160,15 +159,14 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
     assert compiled.memory_analysis().temp_size_in_bytes < allowed * float32_bytes
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(optimizer, params, platform):
+def test_lowers_for_accelerators(optimizer, params):
     params |= {"half": jnp.ones((4, 4), jnp.bfloat16)}
     tx = optimizer(weight_decay=0.1)
-    exported = jax.export.export(jax.jit(stepper(tx)), platforms=[platform])(
+    exported = jax.export.export(jax.jit(stepper(tx)), platforms=["cuda", "tpu"])(
         params, tx.init(params)
     )
     text = exported.mlir_module()
-    assert exported.platforms == (platform,)
+    assert exported.platforms == ("cuda", "tpu")
     # A matrix product would run in lower precision there unless it asked otherwise.
     assert all(
         "HIGHEST" in line for line in text.splitlines() if "hlo.dot_general" in line

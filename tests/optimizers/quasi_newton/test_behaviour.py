@@ -60,14 +60,15 @@ def run(tx, valued, loss, params, calls, state=None, announce=lambda call: False
     return Run(*end, *records)
 
 
-@pytest.fixture(params=["dense", "limited"])
-def tx(request):
-    return curvopt.quasi_newton(model=request.param)
-
-
-@pytest.fixture(params=[True, False], ids=["value", "slopes"])
+@pytest.fixture(params=[True, False], ids=["dense-value", "limited-slopes"])
 def valued(request):
     return request.param
+
+
+@pytest.fixture
+def tx(valued):
+    """The search and the models are apart, so two pairings cover both of each."""
+    return curvopt.quasi_newton(model="dense" if valued else "limited")
 
 
 @pytest.fixture
