@@ -60,7 +60,7 @@ def plain_result(name):
 
 
 def assert_same(name, found, expected):
-    # The digits' blank pixels leave factors short of full rank, which amplifies rounding.
+    # Blank pixels leave factors short of full rank, which amplifies rounding.
     atol = 1e-6 if "factors" in OPTIMIZERS[name].traits else 1e-9
     chex.assert_trees_all_close(flat(found), flat(expected), rtol=0, atol=atol)
 
