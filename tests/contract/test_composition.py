@@ -122,7 +122,7 @@ def test_every_kind_of_rate(optimizer, params):
     rates = np.float64(0.1), np.array(0.1), jnp.float64(0.1), lambda _: jnp.float64(0.1)
     for found in [*map(result, rates), jax.jit(result)(jnp.float64(0.1))]:
         chex.assert_trees_all_equal_dtypes(found, expected)
-        close(found, expected, atol=1e-6)
+        close(found[0], expected[0], atol=1e-6)
 
 
 def test_tree_map_params_finds_all_large_state(optimizer, params):

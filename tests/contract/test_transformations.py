@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import export
 
 from tests.helpers import bowl, bowl_grads, flat, random_tree, repeat, stepper, train
 
@@ -162,7 +163,7 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
 def test_lowers_for_accelerators(optimizer, params):
     params |= {"half": jnp.ones((4, 4), jnp.bfloat16)}
     tx = optimizer(weight_decay=0.1)
-    exported = jax.export.export(jax.jit(stepper(tx)), platforms=["cuda", "tpu"])(
+    exported = export.export(jax.jit(stepper(tx)), platforms=["cuda", "tpu"])(
         params, tx.init(params)
     )
     text = exported.mlir_module()
