@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from curvopt.history.precision import (
     Tree,
     cast,
+    for_each_leaf,
     scalar_dtype,
 )
 
@@ -22,20 +23,16 @@ def leaf_axes(axis_name: Any, tree: Tree) -> LeafAxes:
     """Spreads the user's `axis_name`, perhaps a tree prefix, over `tree`'s leaves."""
     if axis_name is None:
         return None
-    axes: list[Axes] = []
-
-    def spread(names: str | Axes | None, subtree: Tree) -> None:
-        names = (names,) if isinstance(names, str) else tuple(names or ())
-        axes.extend(names for _ in jax.tree.leaves(subtree))
-
     try:
-        jax.tree.map(spread, axis_name, tree, is_leaf=_is_names)
+        return tuple(
+            (names,) if isinstance(names, str) else tuple(names or ())
+            for names in for_each_leaf(axis_name, tree, _is_names)
+        )
     except (TypeError, ValueError) as error:
         raise ValueError(
             "`axis_name` must be a name, a tuple of names, or a prefix of the "
             f"params tree that holds those or None; got {axis_name!r}."
         ) from error
-    return tuple(axes)
 
 
 def splitting_axes(leaves: Sequence[jax.Array], axes: LeafAxes) -> list[Axes]:

@@ -58,6 +58,18 @@ def map_leaves(function: Callable[..., Any], *trees: Tree, results: int = 1) -> 
     )
 
 
+def for_each_leaf(prefix: Tree, tree: Tree, is_entry: Callable[[Any], bool]) -> list:
+    """For each leaf of `tree`, the entry of a tree prefix that covers it."""
+    entries: list = []
+    jax.tree.map(
+        lambda entry, subtree: entries.extend(entry for _ in jax.tree.leaves(subtree)),
+        prefix,
+        tree,
+        is_leaf=is_entry,
+    )
+    return entries
+
+
 def map_coordinates(rule: Callable[..., Any], *trees: Tree, results: int = 1) -> Any:
     """Maps a real, element-wise rule over trees, in the working dtype.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from curvopt.history.precision import Tree
+from curvopt.history.precision import Tree, for_each_leaf
 from curvopt.optimizers import checks
 
 # A longer axis, such as a vocabulary, is left diagonal.
@@ -29,7 +29,7 @@ class Side(NamedTuple):
     @classmethod
     def cut(cls, length: int, block_size: int) -> "Side":
         """The fewest equal blocks that are no wider than `block_size`."""
-        if not 1 < length <= WIDEST:
+        if length > WIDEST:
             return cls(length, 0, 0)
         blocks = math.ceil(length / block_size)
         return cls(length, blocks, math.ceil(length / blocks))
@@ -88,22 +88,15 @@ def _layout(leaf: jax.Array, stacked: int, block_size: int) -> Layout:
 
 
 def _stacked_axes(params: Tree, stacked: Any) -> list[int]:
-    counts: list[int] = []
-
-    def spread(count: Any, subtree: Tree) -> None:
-        count = 0 if count is None else count
-        checks.check_count("stacked", count, least=0)
-        counts.extend(int(count) for _ in jax.tree.leaves(subtree))
-
     prefix = stacked(params) if checks.is_function(stacked) else stacked
     try:
-        structure: Any = jax.tree.structure(prefix, is_leaf=lambda node: node is None)
-        subtrees = structure.flatten_up_to(params)
+        entries = for_each_leaf(prefix, params, lambda node: node is None)
     except ValueError as error:
         raise ValueError(
             "`stacked` must be a number of leading axes, a prefix of the params tree "
             f"that holds those, or a function that returns one; got {stacked!r}."
         ) from error
-    for pair in zip(structure.flatten_up_to(prefix), subtrees, strict=True):
-        spread(*pair)
-    return counts
+    counts = [0 if entry is None else entry for entry in entries]
+    for count in counts:
+        checks.check_count("stacked", count, least=0)
+    return list(map(int, counts))

@@ -106,7 +106,7 @@ def _eigenvectors(factor: jax.Array, side: Side) -> jax.Array:
         default=lambda x: jnp.linalg.eigh(x)[1],
     )
     vectors = vectors.reshape(factor.shape)[..., ::-1]
-    # So is the sign, by making each vector's weighted sum positive.
+    # Signs are made repeatable too, by giving each vector a positive weighted sum.
     weights = jnp.sqrt(jnp.arange(1, side.width + 1, dtype=factor.dtype))[:, None]
     return jnp.where(
         jnp.sum(weights * vectors, 2, keepdims=True) < 0, -vectors, vectors

@@ -76,10 +76,8 @@ def quasi_newton(
     def init(params: Tree) -> QuasiNewtonState:
         space = Space(params, norms.leaf_axes(axis_name, params))
         zero = norms.zero(params, axis_name)
-        matrix, pairs = (
-            None,
-            max(10, min(2**22 // max(space.size, 1), 4 * space.size, 64)),
-        )
+        matrix = None
+        pairs = max(10, min(2**22 // max(space.size, 1), 4 * space.size, 64))
         if model == "dense" or (model == "auto" and space.size <= DENSE_BY_DEFAULT):
             _check_dense(space)
             side = max(space.size, 1)
