@@ -1,6 +1,5 @@
 """Scalars that show what curvopt's transformations are doing."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history import norms
-from curvopt.history.precision import map_coordinates, ratio
+from curvopt.core import norms
+from curvopt.core.arithmetic import safe_divide
+from curvopt.core.dtypes import map_coordinates
+from curvopt.core.trees import group_indices
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
-from curvopt.optimizers.quasi_newton.search import REST
+from curvopt.optimizers.quasi_newton.search import CONVERGED
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
-from curvopt.optimizers.roc import by_element
-from curvopt.optimizers.roc.bounds import clipped
+from curvopt.optimizers.roc import rule as roc_rule
+from curvopt.optimizers.roc.by_element import ScaleByElementRocState
 from curvopt.optimizers.roc.by_norms import ScaleByRocState
 from curvopt.optimizers.track_curvature import TrackCurvatureState
 
@@ -45,15 +46,13 @@ def diagnostics(opt_state: optax.OptState, *, axis_name: Any = None) -> Scalars:
       >>> list(curvopt.diagnostics(curvopt.roc().init(jnp.ones(3))))
       ['roc/radius', 'roc/scale', 'roc/floor_fraction', 'roc/ceiling_fraction']
     """
-    found = defaultdict(list)
-    for path, node in jax.tree.leaves_with_path(
-        opt_state, is_leaf=lambda node: type(node) in _READERS
-    ):
-        if type(node) in _READERS:
-            found[_READERS[type(node)][0]].append((path, node))
+    nodes = jax.tree.leaves_with_path(opt_state, lambda node: type(node) in _READERS)
+    found = [(path, node) for path, node in nodes if type(node) in _READERS]
+    methods = [_READERS[type(state)][0] for _, state in found]
     report = {}
-    for method, entries in found.items():
-        paths, states = zip(*entries, strict=True)
+    for group in group_indices(methods):
+        method = methods[group[0]]
+        paths, states = zip(*(found[i] for i in group), strict=True)
         for suffix, state in zip(_suffixes(paths), states, strict=True):
             for quantity, value in _read(state, axis_name).items():
                 # A copy stays valid after the state is donated to the next step.
@@ -103,16 +102,14 @@ def _read_roc(state: ScaleByRocState, axis_name: Any) -> Scalars:
 
 
 @_over_coordinates
-def _read_element_roc(
-    state: by_element.ScaleByElementRocState, axes: norms.LeafAxes
-) -> Scalars:
+def _read_element_roc(state: ScaleByElementRocState, axes: norms.LeafAxes) -> Scalars:
     s_min, s_max, eps = jax.tree.leaves(state.last_settings)
 
-    def quantities(moved: jax.Array, turned: jax.Array) -> tuple[jax.Array, ...]:
-        radius = by_element.radius(moved, turned, eps)
-        scale = clipped(radius, s_min, s_max)
+    def quantities(of_params: jax.Array, of_grads: jax.Array) -> tuple[jax.Array, ...]:
+        radius = roc_rule.element_radius(of_params, of_grads, eps)
+        scale = roc_rule.step_scale(radius, s_min, s_max)
         return optax.tree.cast(
-            (radius, scale, scale == s_min, scale == s_max), moved.dtype
+            (radius, scale, scale == s_min, scale == s_max), of_params.dtype
         )
 
     averages = state.squared_param_change, state.squared_grad_change
@@ -143,7 +140,7 @@ def _read_curvature(state: TrackCurvatureState, axis_name: Any) -> Scalars:
 def _read_quasi_newton(state: QuasiNewtonState, axis_name: Any) -> Scalars:
     search = state.step_search
     return {
-        "converged": _array(search.phase) == REST,
+        "converged": _array(search.phase) == CONVERGED,
         "grad_norm": search.best_grad_norm,
         "rejections": search.rejections,
         "surprises": search.surprises,
@@ -166,8 +163,10 @@ def _factor_statistics(factors: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     for factor in factors:
         diagonal = jnp.diagonal(factor, axis1=2, axis2=3)
         whole = jnp.sum(factor**2, (2, 3))
-        drifts.append(ratio(jnp.maximum(whole - jnp.sum(diagonal**2, 2), 0), whole))
-        peaks.append(ratio(diagonal.max(2), diagonal.mean(2)))
+        drifts.append(
+            safe_divide(jnp.maximum(whole - jnp.sum(diagonal**2, 2), 0), whole)
+        )
+        peaks.append(safe_divide(diagonal.max(2), diagonal.mean(2)))
     return norms.mean(drifts, None), norms.mean(peaks, None)
 
 
@@ -175,7 +174,7 @@ _READERS: dict[type, tuple[str, Reader]] = {
     ScaleByKroneckerState: ("kronecker", _read_kronecker),
     QuasiNewtonState: ("quasi_newton", _read_quasi_newton),
     ScaleByRocState: ("roc", _read_roc),
-    by_element.ScaleByElementRocState: ("roc", _read_element_roc),
+    ScaleByElementRocState: ("roc", _read_element_roc),
     ScaleByAngularGradState: ("angulargrad", _read_angulargrad),
     TrackCurvatureState: ("curvature", _read_curvature),
 }

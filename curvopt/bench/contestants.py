@@ -9,7 +9,7 @@ import optax
 
 import curvopt
 from curvopt.bench.problem import Contestant
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 _ADAMS_RATE = 3e-3
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from curvopt.bench.problem import Problem
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 
 def _problem(

@@ -9,7 +9,7 @@ import optax
 from flax.training.train_state import TrainState
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 Interface = Literal["jit", "eager", "flax", "sharded"]
 

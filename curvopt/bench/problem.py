@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 Metrics = Mapping[str, jax.Array]
 

@@ -17,7 +17,7 @@ from curvopt.bench import timing, tuning
 from curvopt.bench.problem import Batches, Contestant, Problem
 from curvopt.bench.results import Results
 from curvopt.bench.trainer import Trainer
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 _CURVE_POINTS = 100
 

@@ -14,7 +14,7 @@ from optax.tree import size
 
 from curvopt import QuasiNewtonState
 from curvopt.bench.problem import Batches, Contestant, Problem
-from curvopt.history.precision import Tree, nodes_of
+from curvopt.core.trees import Tree, nodes_of
 
 
 class Stretch(NamedTuple):

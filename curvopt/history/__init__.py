@@ -1,1 +1,1 @@
-"""Previous params and gradients: their precision, storage and norms."""
+"""The previous params and gradients: their record, differences and sketches."""

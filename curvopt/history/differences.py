@@ -1,90 +1,87 @@
-"""Inner products of Δθ, Δg and g, each in one pass over the history."""
+"""Inner products of Δθ, Δg and g, all in one pass over the history."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from curvopt.history import buffers, norms
-from curvopt.history.precision import Tree, widen
+from curvopt.core import norms
+from curvopt.core.dtypes import widen
+from curvopt.core.sharding import on_several_devices
+from curvopt.core.trees import group_indices, ungroup
+from curvopt.history.record import Point, change
 
-# Up to this size, copying leaves into one vector costs less than a kernel for each.
-_MOST_POOLED = 2048
+Factor = Literal["Δθ", "Δg", "g"]
+Pairs = tuple[tuple[Factor, Factor], ...]
 
-Pairs = Callable[..., Sequence[tuple[jax.Array, jax.Array]]]
-
-
-class InnerProduct(NamedTuple):
-    """A real inner product.
-
-    Attributes:
-      value: Over the whole tree and all devices, or else a vector of one a leaf.
-      read: For each leaf, a partial sum that has read it, for `buffers.overwrite`.
-    """
-
-    value: jax.Array
-    read: Tree
+# Entries. Up to this size, joining leaves costs a CPU less than a kernel for each.
+_LARGEST_JOINED = 2048
 
 
 def inner_products(
     pairs: Pairs,
-    current: tuple[Tree, Tree],
-    previous: tuple[Tree, Tree],
+    current: Point,
+    previous: Point,
     axes: norms.LeafAxes,
     per_leaf: bool = False,
-) -> list[InnerProduct]:
-    """Takes two or more inner products.
+) -> tuple[list[jax.Array], Point]:
+    """The real inner product of each pair, over the whole tree and all devices.
 
     Args:
-      pairs: Picks the factors of each product, given Δθ, Δg and g.
+      pairs: The two factors of each product, such as ("Δθ", "Δg").
       current: The params and the gradients.
-      previous: Their history.
+      previous: The last step's.
       axes: What splits each leaf.
-      per_leaf: Whether to keep the leaves' products apart.
+      per_leaf: Whether each product is instead a vector, with an entry for each leaf.
+
+    Returns:
+      The products, and the `reads` that `record` needs.
     """
-    structure = jax.tree.structure(current[0])
-    rows = list(zip(*map(jax.tree.leaves, (*current, *previous)), strict=True))
-    names = norms.splitting_axes([row[0] for row in rows], axes)
-    groups: dict[object, list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        alone = (
-            per_leaf or row[0].size > _MOST_POOLED or norms.on_several_devices(row[0])
-        )
-        groups[index if alone else (names[index], *(x.dtype for x in row))].append(
-            index
+    leaves = list(zip(*map(jax.tree.leaves, (*current, *previous)), strict=True))
+    splits = norms.splitting_axes(jax.tree.leaves(current.params), axes)
+
+    def kind(i: int) -> object:
+        param = leaves[i][0]
+        alone = per_leaf or param.size > _LARGEST_JOINED or on_several_devices(param)
+        return i if alone else (splits[i], *(array.dtype for array in leaves[i]))
+
+    groups = group_indices(map(kind, range(len(leaves))))
+    sums = [_sums(pairs, *_joined([leaves[i] for i in group])) for group in groups]
+    add_up = norms.leaf_totals if per_leaf and leaves else norms.total
+    group_splits = [splits[group[0]] for group in groups]
+    products = [add_up([s[i] for s in sums], group_splits) for i in range(len(pairs))]
+
+    def reads(factor: Factor) -> list[jax.Array]:
+        found = (_read(factor, pairs, partial_sums) for partial_sums in sums)
+        return ungroup(
+            groups, ([x] * len(g) for x, g in zip(found, groups, strict=True))
         )
 
-    sums = [
-        _sums(pairs, *_joined([rows[i] for i in group])) for group in groups.values()
-    ]
-    group_axes = [names[group[0]] for group in groups.values()]
-    group_of = {
-        i: position for position, group in enumerate(groups.values()) for i in group
-    }
-    add_up = norms.totals if per_leaf and rows else norms.total
-    products = []
-    for which in range(len(pairs(None, None, None))):
-        parts = [each[which] for each in sums]
-        read = jax.tree.unflatten(
-            structure, [parts[group_of[i]] for i in range(len(rows))]
-        )
-        products.append(InnerProduct(add_up(parts, group_axes), read))
-    return products
+    return products, Point(reads("Δθ"), reads("Δg"))
 
 
-def _joined(rows: Sequence[tuple[jax.Array, ...]]) -> tuple[jax.Array, ...]:
-    if len(rows) == 1:
-        return rows[0]
-    columns = zip(*rows, strict=True)
+def _read(factor: Factor, pairs: Pairs, sums: Sequence[jax.Array]) -> jax.Array:
+    """A non-negative number that depends on every sum in which `factor` stands."""
+    sizes = (
+        part if left == right else jnp.abs(part)
+        for (left, right), part in zip(pairs, sums, strict=True)
+        if factor in (left, right)
+    )
+    return functools.reduce(jnp.add, sizes)
+
+
+def _joined(leaves: Sequence[tuple[jax.Array, ...]]) -> tuple[jax.Array, ...]:
+    if len(leaves) == 1:
+        return leaves[0]
+    columns = zip(*leaves, strict=True)
     return tuple(jnp.concatenate([x.ravel() for x in column]) for column in columns)
 
 
-@partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _sums(
     pairs: Pairs,
     params: jax.Array,
@@ -92,19 +89,23 @@ def _sums(
     prev_params: jax.Array,
     prev_grads: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    step, turn = buffers.change((params, grads), (prev_params, prev_grads))
+    factors = {
+        "Δθ": change(params, prev_params),
+        "Δg": change(grads, prev_grads),
+        "g": widen(grads),
+    }
     # Not vdot, which flattens, and so cannot run on explicitly sharded leaves.
-    terms = tuple((a.conj() * b).real for a, b in pairs(step, turn, widen(grads)))
+    terms = tuple((factors[a].conj() * factors[b]).real for a, b in pairs)
     if prev_grads.dtype.itemsize >= 4 or prev_grads.ndim == 0:
-        return _whole(terms)
-    return jax.lax.platform_dependent(terms, cpu=_by_rows, default=_whole)
+        return _sum_each(terms)
+    return jax.lax.platform_dependent(terms, cpu=_sum_by_rows, default=_sum_each)
 
 
-def _whole(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _sum_each(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return tuple(map(jnp.sum, terms))
 
 
-def _by_rows(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+def _sum_by_rows(terms: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     # XLA's CPU backend fuses a cast into a reduction only if it has several results.
     zeros = tuple(np.zeros((), term.dtype) for term in terms)
-    return _whole(jax.lax.reduce(terms, zeros, optax.tree.add, (terms[0].ndim - 1,)))
+    return _sum_each(jax.lax.reduce(terms, zeros, optax.tree.add, (terms[0].ndim - 1,)))

@@ -17,13 +17,19 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from curvopt.history.norms import on_several_devices
-from curvopt.history.precision import Tree, widen
+from curvopt.core.dtypes import widen
+from curvopt.core.partition_metadata import rename_axes
+from curvopt.core.sharding import full_like, on_several_devices
+from curvopt.core.trees import Tree
 
+# A squared norm from b buckets errs by at most about √(2/b): here 1.6 per cent.
 LEAST_BUCKETS = 8192
 # One bit of a bucket's 32-bit hash is the sign of each slab.
 MOST_SLABS = 32
+# So that up to this many devices can each fold their own part of an axis.
 MOST_BLOCKS = 64
+# The largest share of a block that may be padding.
+_MOST_PADDING = 1 / 8
 
 
 class _Layout(NamedTuple):
@@ -50,6 +56,23 @@ def sketch(tree: Tree) -> Tree:
     return jax.tree.map(_sketch_leaf, tree)
 
 
+def zeros_like(tree: Tree) -> Tree:
+    """An empty sketch, with only the axis names that it can still be split by."""
+
+    def names_that_fit(names: tuple, leaf: jax.Array, sketched: jax.Array) -> tuple:
+        # The names may be logical ones, so any count of shards has to fit.
+        counts = range(2, jax.device_count() + 1)
+        return tuple(
+            name if all(after % n == 0 for n in counts if before % n == 0) else None
+            for name, before, after in zip(
+                names, leaf.shape, sketched.shape, strict=False
+            )
+        )
+
+    sketches = full_like(sketch(tree))
+    return rename_axes(names_that_fit, sketches, tree, sketches)
+
+
 def _layout(shape: tuple[int, ...]) -> _Layout:
     slabs = _power_of_two(MOST_SLABS, math.prod(shape) // LEAST_BUCKETS, max(shape))
     # The last axis is kept whole if it can be, since memory runs along it.
@@ -57,8 +80,8 @@ def _layout(shape: tuple[int, ...]) -> _Layout:
     length = rows if rows >= slabs else max(shape)
     axis = shape.index(length)
     blocks = math.gcd(length, MOST_BLOCKS)
-    while blocks > 1 and -(length // blocks) % slabs > length / blocks / 8:
-        blocks //= 2  # Too much of each block would be padding.
+    while blocks > 1 and -(length // blocks) % slabs > _MOST_PADDING * length / blocks:
+        blocks //= 2
     enough = math.ceil(slabs * LEAST_BUCKETS / length)
     # Rotation takes time, and a kernel's gradient is seldom all in one column.
     rotated = len(shape) == 2 and axis == 0

@@ -1,1 +1,1 @@
-"""The update rules, one module per method, and the pieces that they share."""
+"""The update rules: one module or folder for each method."""

@@ -8,19 +8,18 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from curvopt.history import buffers
-from curvopt.history.precision import (
-    Tree,
-    cast_all,
-    map_coordinates,
-    root,
-    saturate,
-    tanh_up_to_one,
-    widen,
-)
-from curvopt.optimizers import assembly, checks
+from curvopt.core import assembly, checks, in_place
+from curvopt.core.arithmetic import largest, safe_sqrt, saturate, tanh_up_to_one
+from curvopt.core.dtypes import cast_all, map_coordinates, widen
+from curvopt.core.sharding import full_like
+from curvopt.core.trees import Tree
 
 Variant = Literal["cos", "tan"]
+
+# φ at a right angle, the widest. From there, the first step's angle is always taken.
+_INITIAL_PHI = {"cos": 0.5, "tan": 1.0}
+# Gradients below this power of the largest float have a finite (1 + g_prev g)².
+_ANGLE_CAP_POWER = 0.24
 
 
 class ScaleByAngularGradState(NamedTuple):
@@ -73,20 +72,17 @@ def scale_by_angulargrad(
     checks.check_option("variant", variant, get_args(Variant))
 
     def init(params: Tree) -> ScaleByAngularGradState:
-        # φ starts as at a right angle, so the first step's angle is always taken.
-        right_angle = functools.partial(
-            buffers.full_like, value=0.5 if variant == "cos" else 1.0
-        )
+        initial_phi = functools.partial(full_like, value=_INITIAL_PHI[variant])
         return ScaleByAngularGradState(
             count=jnp.zeros((), jnp.int32),
-            mu=buffers.full_like(widen(params)),
-            nu=buffers.full_like(widen(params)),
-            prev_grads=buffers.full_like(params),
-            angular_coefficient=map_coordinates(right_angle, params),
+            mu=full_like(widen(params)),
+            nu=full_like(widen(params)),
+            prev_grads=full_like(params),
+            angular_coefficient=map_coordinates(initial_phi, params),
         )
 
     def update(grads: Tree, state: ScaleByAngularGradState, params: Tree) -> Any:
-        return _update(grads, state, b1, b2, eps, variant)
+        return _update(grads, state, (b1, b2, eps), variant)
 
     return assembly.transformation(init, update)
 
@@ -135,38 +131,57 @@ def angulargrad(
     )
 
 
+def _rule(
+    g: jax.Array,
+    g_prev: jax.Array,
+    m: jax.Array,
+    v: jax.Array,
+    phi: jax.Array,
+    *,
+    scalars: tuple,
+    variant: Variant,
+) -> tuple[jax.Array, ...]:
+    """The paper's step for each coordinate: the update, and the next m, v and φ."""
+    b1, b2, eps, t = cast_all(scalars, g.dtype)
+    # The caps keep v finite. They change no update, since m/√v has no scale.
+    m = b1 * m + (1 - b1) * saturate(g, largest(g) ** 0.5 / 2, source=g)
+    v = b2 * v + (1 - b2) * jnp.minimum(g**2, largest(g) / 4)
+    opposite, adjacent = _sides_of_angle(g_prev, g)
+    # The least angle so far has the least tangent, and the greatest cosine.
+    if variant == "tan":
+        tan = opposite / jnp.maximum(adjacent, jnp.finfo(g.dtype).eps)
+        phi = jnp.minimum(phi, jnp.tanh(tan) / 2 + 0.5)
+    else:
+        cos = adjacent * jax.lax.rsqrt(opposite**2 + adjacent**2)
+        phi = jnp.maximum(phi, tanh_up_to_one(cos) / 2 + 0.5)
+    bias_correction = jnp.sqrt(1 - b2**t) / (1 - b1**t)
+    return bias_correction * phi * m / (safe_sqrt(v) + eps), m, v, phi
+
+
+def _sides_of_angle(g_prev: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The two terms of tan A = |g_prev − g| / |1 + g_prev g|."""
+    cap = largest(g) ** _ANGLE_CAP_POWER
+    g_prev, g = jnp.clip(g_prev, -cap, cap), jnp.clip(g, -cap, cap)
+    return jnp.abs(g_prev - g), jnp.abs(1 + g_prev * g)
+
+
 @functools.partial(jax.jit, static_argnames="variant")
 def _update(
     grads: Tree,
     state: ScaleByAngularGradState,
-    b1: jax.Array,
-    b2: jax.Array,
-    eps: jax.Array,
+    hyperparameters: tuple,
     variant: Variant,
 ) -> tuple[Tree, ScaleByAngularGradState]:
     checks.check_same_tree(grads, state.prev_grads, "the state")
     count = optax.safe_increment(state.count)
-
-    def rule(
-        g: jax.Array, m: jax.Array, v: jax.Array, g_prev: jax.Array, phi: jax.Array
-    ) -> tuple[jax.Array, ...]:
-        beta1, beta2, epsilon, t = cast_all((b1, b2, eps, count), g.dtype)
-        # Caps keep the squares finite. m/√v has no scale, and A has levelled off.
-        largest = float(jnp.finfo(g.dtype).max)
-        m = beta1 * m + (1 - beta1) * saturate(g, g, largest**0.5 / 2)
-        v = beta2 * v + (1 - beta2) * jnp.minimum(g**2, largest / 4)
-        a, b = (jnp.clip(x, -(largest**0.24), largest**0.24) for x in (g_prev, g))
-        rise, run = jnp.abs(a - b), jnp.abs(1 + a * b)
-        if variant == "tan":
-            # The floor is below rounding, and keeps a right angle's tangent finite.
-            tan = rise / jnp.maximum(run, jnp.finfo(g.dtype).eps)
-            phi = jnp.minimum(phi, jnp.tanh(tan) / 2 + 0.5)
-        else:
-            cos = run * jax.lax.rsqrt(rise**2 + run**2)
-            phi = jnp.maximum(phi, tanh_up_to_one(cos) / 2 + 0.5)
-        correction = jnp.sqrt(1 - beta2**t) / (1 - beta1**t)
-        return correction * phi * m / (root(v) + epsilon), m, v, phi
-
-    updates, mu, nu, phi = map_coordinates(rule, grads, *state[1:], results=4)
-    prev_grads = buffers.overwrite(state.prev_grads, grads, after=phi)
+    updates, mu, nu, phi = map_coordinates(
+        functools.partial(_rule, scalars=(*hyperparameters, count), variant=variant),
+        grads,
+        state.prev_grads,
+        state.mu,
+        state.nu,
+        state.angular_coefficient,
+        results=4,
+    )
+    prev_grads = jax.tree.map(in_place.overwrite, state.prev_grads, grads, phi)
     return updates, ScaleByAngularGradState(count, mu, nu, prev_grads, phi)

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history import buffers, norms
+from curvopt.core import assembly, checks, norms
+from curvopt.core.arithmetic import safe_divide, safe_sqrt
+from curvopt.core.sharding import full_like
+from curvopt.core.trees import Tree
 from curvopt.history.differences import inner_products
-from curvopt.history.precision import Tree, ratio, root
-from curvopt.optimizers import assembly, checks
+from curvopt.history.record import Point, record
 
 
 class TrackCurvatureState(NamedTuple):
@@ -68,9 +70,9 @@ def track_curvature(*, axis_name: Any = None) -> optax.GradientTransformationExt
 def _init(params: Tree, axis_name: Any) -> TrackCurvatureState:
     return TrackCurvatureState(
         jnp.zeros((), jnp.int32),
-        buffers.full_like(params),
-        buffers.full_like(params),
-        *(norms.zero(params, axis_name) for _ in range(4)),
+        full_like(params),
+        full_like(params),
+        *(norms.zero_total(params, axis_name) for _ in range(4)),
     )
 
 
@@ -80,38 +82,33 @@ def _update(
 ) -> tuple[Tree, TrackCurvatureState]:
     checks.check_same_tree(grads, state.prev_grads, "the state")
     # No update depends on what is measured, so meta-gradients need not either.
-    seen_grads, seen_params = jax.lax.stop_gradient((grads, params))
-    products = inner_products(
-        _pairs, (seen_params, seen_grads), (state.prev_params, state.prev_grads), axes
+    current = jax.lax.stop_gradient(Point(params, grads))
+    previous = Point(state.prev_params, state.prev_grads)
+    (ss, yy, sy, gg), reads = inner_products(
+        (("Δθ", "Δθ"), ("Δg", "Δg"), ("Δθ", "Δg"), ("g", "g")), current, previous, axes
     )
-    moved, turned, bent, steepness = (product.value for product in products)
+    grad_norm = jnp.sqrt(gg)
 
-    norm = jnp.sqrt(steepness)
-    measurements = (
-        ratio(jnp.where(moved > 0, bent, 0), moved),
-        ratio(moved, turned),
-        _angle(norm, state.prev_grad_norm, jnp.sqrt(turned)),
-    )
-    read = jax.tree.map(
-        lambda *sums: sum(map(jnp.abs, sums)), *(p.read for p in products)
-    )
-    prev_params = buffers.overwrite(state.prev_params, seen_params, after=read)
-    return buffers.once_recorded(grads, prev_params, after=read), TrackCurvatureState(
-        optax.safe_increment(state.count),
-        prev_params,
-        buffers.overwrite(state.prev_grads, seen_grads, after=read),
-        norm,
-        *(jnp.where(state.count > 0, value, 0) for value in measurements),
-    )
+    def after_first_step(value: jax.Array) -> jax.Array:
+        return jnp.where(state.count > 0, value, 0)
 
-
-def _pairs(step: jax.Array, turn: jax.Array, g: jax.Array) -> list[tuple]:
-    return [(step, step), (turn, turn), (step, turn), (g, g)]
+    recorded, updates = record(current, previous, reads, grads)
+    return updates, TrackCurvatureState(
+        count=optax.safe_increment(state.count),
+        prev_params=recorded.params,
+        prev_grads=recorded.grads,
+        prev_grad_norm=grad_norm,
+        path_curvature=after_first_step(safe_divide(jnp.where(ss > 0, sy, 0), ss)),
+        radius=after_first_step(safe_divide(ss, yy)),
+        grad_angle=after_first_step(
+            _angle(grad_norm, state.prev_grad_norm, jnp.sqrt(yy))
+        ),
+    )
 
 
 def _angle(a: jax.Array, b: jax.Array, opposite: jax.Array) -> jax.Array:
     """A triangle's angle from its sides. Unlike arccos, this resolves small ones."""
     gap = jnp.abs(a - b)
-    half_sine = root((opposite - gap) * (opposite + gap))
-    half_cosine = root((a + b - opposite) * (a + b + opposite))
+    half_sine = safe_sqrt((opposite - gap) * (opposite + gap))
+    half_cosine = safe_sqrt((a + b - opposite) * (a + b + opposite))
     return jnp.where((a == 0) | (b == 0), 0, 2 * jnp.arctan2(half_sine, half_cosine))

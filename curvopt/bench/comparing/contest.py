@@ -17,8 +17,8 @@ from curvopt.bench.comparing.comparison import SUMMARY, Comparison
 from curvopt.bench.problem import Metrics, Problem
 from curvopt.bench.runner import Runner
 from curvopt.bench.tuning import Search
-from curvopt.history.precision import Tree
-from curvopt.optimizers import checks
+from curvopt.core import checks
+from curvopt.core.trees import Tree
 
 _WARMUP_SHARE = 20
 # A first rate of zero is 0/0 to optimizers that find their own scale.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from curvopt.bench.problem import Batches
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 # A set that is not given takes this share of the data, up to this many batches.
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 50

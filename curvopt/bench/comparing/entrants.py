@@ -13,7 +13,7 @@ import optax
 import curvopt
 from curvopt.bench import contestants
 from curvopt.bench.problem import Contestant
-from curvopt.history.precision import Tree, nodes_of
+from curvopt.core.trees import Tree, nodes_of
 
 _MODULES = {"curvopt": curvopt, "optax": optax, "optax.contrib": optax.contrib}
 _REMARKS = {

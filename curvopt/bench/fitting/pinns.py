@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special, stats
 
 from curvopt.bench.problem import Metrics, Problem
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 # A function of the two coordinates of many points.
 Field = Callable[[jax.Array, jax.Array], jax.Array]

@@ -21,7 +21,7 @@ from scipy import optimize
 
 import curvopt
 from curvopt.bench.problem import Problem
-from curvopt.history.precision import Tree
+from curvopt.core.trees import Tree
 
 # A run ends once its loss is, to the last bit, what it was this long ago.
 _FROZEN = 100

@@ -1,1 +1,5 @@
-"""Adam in the eigenbasis of a curvature factor for each side of each matrix."""
+"""`kronecker`: SOAP, which is Adam in the eigenbases of two factors for each matrix.
+
+Read `rule` for the equations of one leaf, and `step` for when each applies. `blocks`
+cuts wide factors up, `eigenbases` decomposes them, and `stacks` keeps the state.
+"""

@@ -5,11 +5,11 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
-from curvopt.history.precision import Tree
-from curvopt.optimizers import assembly, checks
-from curvopt.optimizers.kronecker import stacks
-from curvopt.optimizers.kronecker.layout import layouts
+from curvopt.core import assembly, checks
+from curvopt.core.trees import Tree
+from curvopt.optimizers.kronecker import blocks, stacks
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
+from curvopt.optimizers.matrices import matrix_shapes
 
 
 def scale_by_kronecker(
@@ -29,9 +29,9 @@ def scale_by_kronecker(
         m ← b1 m + (1 − b1) G
         v ← b2 v + (1 − b2) G²
 
-    The result is P (m̂ / (√v̂ + eps)) Qᵀ, with the hats of Nesterov Adam. From time to
-    time, P and Q turn to the eigenvectors of two factors, which learn in the last
-    quarter of the steps before:
+    The result is P (m̂ / (√v̂ + eps)) Qᵀ, with the hats of Nesterov Adam. Every
+    `refresh_every` steps, P and Q become the eigenvectors of two factors, which are
+    updated in the last quarter of those steps:
 
         L ← b2⁴ L + (1 − b2⁴) G diag(column means of v̂)⁻¹ Gᵀ
         R ← b2⁴ R + (1 − b2⁴) Gᵀ diag(row means of v̂)⁻¹ G
@@ -51,12 +51,14 @@ def scale_by_kronecker(
     checks.check_count("block_size", block_size, least=2)
     checks.check_count("refresh_every", refresh_every, least=1)
 
+    def layouts(tree: Tree) -> tuple[blocks.Layout, ...]:
+        return tuple(blocks.layout(s, block_size) for s in matrix_shapes(tree, stacked))
+
     def init(params: Tree) -> ScaleByKroneckerState:
-        return stacks.init(params, layouts(params, stacked, block_size))
+        return stacks.init(params, layouts(params))
 
     def update(grads: Tree, state: ScaleByKroneckerState, params: Tree) -> Any:
-        views = tuple(layouts(grads, stacked, block_size))
-        return stacks.update(grads, state, (b1, b2, eps), refresh_every, views)
+        return stacks.update(grads, state, (b1, b2, eps), refresh_every, layouts(grads))
 
     return assembly.transformation(init, update)
 
@@ -73,7 +75,7 @@ def kronecker(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Adam in the eigenbasis of each layer's curvature, for mini-batch training.
+    """SOAP: Adam in the eigenbasis of each layer's curvature, for mini-batches.
 
     It takes any model as it is. Leaves of two or more axes are seen as matrices, and
     the rest get Nesterov Adam.
@@ -84,7 +86,7 @@ def kronecker(
       b2: The decay of their squares' average, in [0, 1). It sets the factors' too.
       eps: Added to √v̂, as in `optax.adam`.
       block_size: The widest factor. A longer axis is cut into blocks, and one of
-        more than 8,192 is left diagonal. Wider ones cost more, and need fewer steps.
+        more than 8,192 has no factor. Wider ones cost more, and need fewer steps.
       refresh_every: The steps between eigendecompositions.
       stacked: How many leading axes hold separate layers, as under `nn.scan`: a
         number, a tree prefix of numbers, or a function of the params that returns

@@ -1,123 +1,140 @@
-"""The update rule, for one leaf."""
+"""SOAP's equations for one leaf (Vyas et al., 2024, arXiv:2409.11321).
+
+Each matrix has a factor L for its rows and R for its columns, and orthogonal bases P
+and Q that were their eigenvectors at the last refresh. The moments m and v, and L and R
+too, are held in those bases. With g the gradient, and G = Pᵀ g Q:
+
+    `adam_in_bases`     m ← b1 m + (1 − b1) G
+                        v ← b2 v + (1 − b2) G²
+                        update = P (m̂ / (√v̂ + ε)) Qᵀ
+    `updated_factors`   L ← b2⁴ L + (1 − b2⁴) G diag(column means of v̂)⁻¹ Gᵀ
+                        R ← b2⁴ R + (1 − b2⁴) Gᵀ diag(row means of v̂)⁻¹ G
+    `eigenbases`        U, W = the eigenvectors of L, R;  P ← P U;  Q ← Q W
+    `rotated_moments`   m ← Uᵀ m W;  v ← (U²)ᵀ v W², with element-wise squares
+
+Unlike the paper's, m̂ is Nesterov's, and each factor is whitened by the other side's
+scales, as in KL-Shampoo. A leaf with no factors gets Nesterov Adam.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from curvopt.history.precision import root, saturate
-from curvopt.optimizers.kronecker import products
-from curvopt.optimizers.kronecker.layout import Layout, as_real
-from curvopt.optimizers.kronecker.products import Sides
-from curvopt.optimizers.kronecker.timetable import STRIDE
+from curvopt.core.arithmetic import largest, safe_sqrt, saturate
+from curvopt.optimizers.kronecker import blocks
+from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
+from curvopt.optimizers.matrices import as_leaf, as_matrices, as_real
 
-# Scales and eigenvalues that differ by less than this share of their mean are tied.
-TIE = 1e-4
+# The factors see one gradient in this many, so they decay by b2 to this power.
+FACTOR_STRIDE = 4
+# Added to each row's or column's mean of v, as a share of the whole matrix's.
+_WHITENING_FLOOR = 1e-4
+# Gradients below this power of the largest float have finite sums of squares.
+_GRADIENT_CAP_POWER = 0.39
+# The error of a product with the bases, in roundings of a typical entry.
+_ROTATION_ERROR = 100
 
 # Each function is traced once for all leaves of a shape.
 _per_layout = functools.partial(jax.jit, static_argnums=0)
 
 
-class Leaf(NamedTuple):
-    """One leaf's state. The moments and the factors are held in the bases."""
+class LeafState(NamedTuple):
+    """One leaf's m, v, (L, R) and (P, Q)."""
 
     mu: jax.Array
     nu: jax.Array
-    factors: Sides
-    bases: Sides
-
-    @classmethod
-    def from_fields(cls, mu: jax.Array, nu: jax.Array, *squares: jax.Array) -> "Leaf":
-        """From the public state's arrays, where a diagonal side has scalars."""
-        a, b, c, d = (square if square.ndim else None for square in squares)
-        return cls(mu, nu, (a, b), (c, d))
-
-    def fields(self) -> tuple[jax.Array | None, ...]:
-        """Undoes `from_fields`, with None for those scalars."""
-        return self.mu, self.nu, *self.factors, *self.bases
+    factors: BlockDiagonals
+    bases: BlockDiagonals
 
 
-class Weights(NamedTuple):
-    """The scalars of one step.
-
-    Attributes:
-      of_mu: The weight of the first moment in Nesterov Adam's m̂.
-      of_gradient: The weight of the gradient there.
-      of_nu: The weight of the second moment in v̂.
-    """
+class Coefficients(NamedTuple):
+    """A step's scalars: m̂ = `m_weight` m + `g_weight` G, and v̂ = `v_weight` v."""
 
     b1: jax.Array
     b2: jax.Array
     eps: jax.Array
-    of_mu: jax.Array
-    of_gradient: jax.Array
-    of_nu: jax.Array
+    m_weight: jax.Array
+    g_weight: jax.Array
+    v_weight: jax.Array
 
     @classmethod
     def at(
         cls, t: jax.Array, b1: jax.Array, b2: jax.Array, eps: jax.Array
-    ) -> "Weights":
-        """The weights of step `t`."""
-        of_mu, of_gradient = b1 / (1 - b1 ** (t + 1)), (1 - b1) / (1 - b1**t)
-        return cls(b1, b2, eps, of_mu, of_gradient, 1 / (1 - b2**t))
+    ) -> "Coefficients":
+        """With the bias corrections of `optax.nadam` at step `t`."""
+        m_weight, g_weight = b1 / (1 - b1 ** (t + 1)), (1 - b1) / (1 - b1**t)
+        return cls(b1, b2, eps, m_weight, g_weight, v_weight=1 / (1 - b2**t))
 
 
 @_per_layout
-def step(
-    layout: Layout, grads: jax.Array, leaf: Leaf, w: Weights
-) -> tuple[jax.Array, Leaf, jax.Array]:
-    """Nesterov Adam in the bases. Also gives the gradient there."""
-    # Reshaped moments could not be written in place, so only `rotated` reshapes.
-    g, mu, nu = map(as_real, (grads.astype(leaf.mu.dtype), leaf.mu, leaf.nu))
+def adam_in_bases(
+    layout: Layout, grads: jax.Array, state: LeafState, c: Coefficients
+) -> tuple[jax.Array, LeafState, jax.Array]:
+    """The update, the state with its new moments, and G."""
+    g, m, v = map(as_real, (grads.astype(state.mu.dtype), state.mu, state.nu))
+    g = saturate(g, largest(g) ** _GRADIENT_CAP_POWER, source=g)
 
-    def rotated(x: jax.Array, back: bool) -> jax.Array:
-        if not layout.factored:
-            return x
-        return products.rotated(layout.view(x), leaf.bases, back).reshape(x.shape)
+    g = _change_basis(blocks.into_bases, g, layout, state.bases)
+    m = c.b1 * m + (1 - c.b1) * g
+    v = c.b2 * v + (1 - c.b2) * g**2
+    m_hat, v_hat = c.m_weight * m + c.g_weight * g, c.v_weight * v
+    direction = m_hat / (safe_sqrt(v_hat) + _eps_above_rounding(layout, v, c))
+    update = _change_basis(blocks.out_of_bases, direction, layout, state.bases)
 
-    info = jnp.finfo(g.dtype)
-    # The cap keeps sums of squares finite. Adam's ratio has no scale.
-    g = rotated(saturate(g, g, float(info.max) ** 0.39), back=False)
-    mu = w.b1 * mu + (1 - w.b1) * g
-    nu = w.b2 * nu + (1 - w.b2) * g**2
-    floor = w.eps
-    if layout.factored:
-        # A rotation leaves rounding where the gradient is zero. It must not grow.
-        typical = jax.lax.stop_gradient(layout.view(nu)).mean((1, 2), keepdims=True)
-        floor += 100 * info.eps * root(w.of_nu * typical)
-        floor = jnp.broadcast_to(floor, layout.shape).reshape(nu.shape)
-    direction = (w.of_mu * mu + w.of_gradient * g) / (root(w.of_nu * nu) + floor)
-    updates = rotated(direction, back=True)
-    updates, mu, nu = (layout.restore(x, grads) for x in (updates, mu, nu))
-    return updates, leaf._replace(mu=mu, nu=nu), g
+    update, m, v = (as_leaf(x, like=grads) for x in (update, m, v))
+    return update, state._replace(mu=m, nu=v), g
 
 
 @_per_layout
-def learned(
-    layout: Layout,
-    factors: Sides,
-    g: jax.Array,
-    nu: jax.Array,
-    w: Weights,
-) -> Sides:
-    """The factors, with a share of the gradient `g` that `step` gave."""
-    g, nu = jax.lax.stop_gradient((layout.view(g), layout.view(nu)))
-    typical = nu.mean((1, 2), keepdims=True)
-    decay, results = w.b2**STRIDE, list(factors)
-    for side, gram in enumerate((products.row_gram, products.column_gram)):
-        if (factor := factors[side]) is not None:
-            # As in KL-Shampoo, the other side's scales are divided out first.
-            scales = nu.mean(1 + side, keepdims=True) + TIE * typical
-            white = g / root(jax.lax.stop_gradient(w.of_nu) * scales)
-            results[side] = decay * factor + (1 - decay) * gram(white, factor)
-    return tuple(results)
+def updated_factors(
+    layout: Layout, factors: BlockDiagonals, g: jax.Array, v: jax.Array, c: Coefficients
+) -> BlockDiagonals:
+    """L and R, given the G and v of `adam_in_bases`. Meta-gradients skip G and v."""
+    g, v = (as_matrices(x, layout.shape) for x in jax.lax.stop_gradient((g, v)))
+    floor = _WHITENING_FLOOR * v.mean((1, 2), keepdims=True)
+    decay = c.b2**FACTOR_STRIDE
+
+    def whitened(mean_over: int) -> jax.Array:
+        scales = v.mean(mean_over, keepdims=True) + floor
+        return g / safe_sqrt(jax.lax.stop_gradient(c.v_weight) * scales)
+
+    left, right = factors
+    if left is not None:
+        left = decay * left + (1 - decay) * blocks.row_gram(whitened(1), left)
+    if right is not None:
+        right = decay * right + (1 - decay) * blocks.column_gram(whitened(2), right)
+    return Sides(left, right)
 
 
 @_per_layout
-def turned(layout: Layout, leaf: Leaf, turns: Sides) -> Leaf:
-    """The leaf with its moments in bases that have been multiplied by `turns`."""
-    mu = products.rotated(layout.view(leaf.mu), turns)
+def rotated_moments(
+    layout: Layout, state: LeafState, rotations: BlockDiagonals
+) -> LeafState:
+    """The state with m and v in the new bases. `rotations` are U and W."""
+    m = blocks.into_bases(as_matrices(state.mu, layout.shape), rotations)
     # The variances of uncorrelated coordinates mix by the squares of the weights.
-    nu = products.rotated(layout.view(leaf.nu), jax.tree.map(jnp.square, turns))
-    return leaf._replace(mu=layout.restore(mu, leaf.mu), nu=layout.restore(nu, leaf.nu))
+    squares = jax.tree.map(jnp.square, rotations)
+    v = blocks.into_bases(as_matrices(state.nu, layout.shape), squares)
+    return state._replace(mu=as_leaf(m, like=state.mu), nu=as_leaf(v, like=state.nu))
+
+
+def _change_basis(
+    change: Callable, x: jax.Array, layout: Layout, bases: BlockDiagonals
+) -> jax.Array:
+    """Reshapes only around the product: XLA cannot write a reshaped moment in place."""
+    if not layout.factored:
+        return x
+    return change(as_matrices(x, layout.shape), bases).reshape(x.shape)
+
+
+def _eps_above_rounding(layout: Layout, v: jax.Array, c: Coefficients) -> jax.Array:
+    """Pᵀ g Q leaves rounding where G is zero, which Adam must not scale up."""
+    if not layout.factored:
+        return c.eps
+    matrices = jax.lax.stop_gradient(as_matrices(v, layout.shape))
+    typical = safe_sqrt(c.v_weight * matrices.mean((1, 2), keepdims=True))
+    eps = c.eps + _ROTATION_ERROR * jnp.finfo(v.dtype).eps * typical
+    return jnp.broadcast_to(eps, layout.shape).reshape(v.shape)

@@ -1,33 +1,35 @@
-"""The state, kept per leaf, and its update, with small leaves of a shape stacked."""
+"""The stored state, handed to `step` leaf by leaf, with small like ones stacked."""
 
 import functools
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from curvopt.history import buffers, norms, placement
-from curvopt.history.precision import Tree, widen, working_dtype
-from curvopt.optimizers import checks
-from curvopt.optimizers.kronecker import rule, step, timetable
-from curvopt.optimizers.kronecker.layout import Layout, Side
-from curvopt.optimizers.kronecker.step import Entry
+from curvopt.core import checks, sharding, stacking
+from curvopt.core.dtypes import widen, working_dtype
+from curvopt.core.partition_metadata import without_axis_names
+from curvopt.core.trees import Tree, group_indices, ungroup, with_leaves
+from curvopt.optimizers.kronecker import step
+from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
+from curvopt.optimizers.kronecker.rule import LeafState
 
-# Stacking shortens compilation, but copies the state at each step. It is for many
-# small leaves.
+# Stacking shortens compilation, but copies the state at each step. So it is for at
+# least this many leaves of one shape, each of at most this many entries (1 MB).
 _FEWEST_STACKED = 4
 _LARGEST_STACKED = 2**18
+
+# A leaf's gradient, or its update, and its state.
+Leaf = tuple[jax.Array, LeafState]
 
 
 class ScaleByKroneckerState(NamedTuple):
     """State of `scale_by_kronecker`.
 
-    A leaf's factors and bases are (matrices, blocks, width, width). A side that is
-    left diagonal has a scalar in their place.
+    A leaf's factors and bases are (matrices, blocks, width, width). A side without
+    a factor has a scalar in their place.
 
     Attributes:
       count: Steps taken.
@@ -51,28 +53,30 @@ class ScaleByKroneckerState(NamedTuple):
 
 
 def init(params: Tree, layouts: Sequence[Layout]) -> ScaleByKroneckerState:
-    """The state before the first step, when each basis is the identity."""
-    leaves, structure = jax.tree.flatten(params)
-    _check_whole(leaves)
+    """The state before the first step: zero factors, and identities for bases."""
+    _check_not_split(params)
+    dtypes = [jnp.finfo(working_dtype(leaf)).dtype for leaf in jax.tree.leaves(params)]
+    rows = [layout.factor_shapes.rows for layout in layouts]
+    columns = [layout.factor_shapes.columns for layout in layouts]
 
-    def squares(side: str, diagonal: float) -> Tree:
-        arrays = []
-        for leaf, layout in zip(leaves, layouts, strict=True):
-            dtype = jnp.finfo(working_dtype(leaf)).dtype
-            shape = _factor_shape(layout, getattr(layout, side))
-            one = diagonal * jnp.eye(shape[-1], dtype=dtype) if shape else 0
-            arrays.append(jnp.full(shape, one, dtype))
-        return jax.tree.unflatten(structure, arrays)
+    def diagonal(value: float, shapes: list[tuple[int, ...]]) -> Tree:
+        arrays = (
+            jnp.full(
+                shape, value * jnp.eye(shape[-1], dtype=dtype) if shape else 0, dtype
+            )
+            for shape, dtype in zip(shapes, dtypes, strict=True)
+        )
+        return without_axis_names(with_leaves(params, arrays))
 
     return ScaleByKroneckerState(
-        jnp.zeros((), jnp.int32),
-        buffers.full_like(widen(params)),
-        buffers.full_like(widen(params)),
-        squares("rows", 0),
-        squares("columns", 0),
-        squares("rows", 1),
-        squares("columns", 1),
-        jnp.zeros((), jnp.int32),
+        count=jnp.zeros((), jnp.int32),
+        mu=sharding.full_like(widen(params)),
+        nu=sharding.full_like(widen(params)),
+        row_factors=diagonal(0, rows),
+        column_factors=diagonal(0, columns),
+        row_bases=diagonal(1, rows),
+        column_bases=diagonal(1, columns),
+        failed_refreshes=jnp.zeros((), jnp.int32),
     )
 
 
@@ -86,10 +90,10 @@ def update(
 ) -> tuple[Tree, ScaleByKroneckerState]:
     """The preconditioned gradients, and the next state."""
     checks.check_same_tree(grads, state.mu, "the state")
-    _check_whole(jax.tree.leaves(grads))
-    _check_factors(state, layouts)
-    whole = functools.partial(_update, layouts=layouts)
-    return placement.compiler_sharded(whole, like=(grads, state))(
+    _check_not_split(grads)
+    _check_factor_shapes(state, layouts)
+    unchecked = functools.partial(_update, layouts=layouts)
+    return sharding.with_auto_axes(unchecked, like=(grads, state))(
         grads, state, hyperparameters, refresh_every
     )
 
@@ -102,100 +106,116 @@ def _update(
     layouts: tuple[Layout, ...],
 ) -> tuple[Tree, ScaleByKroneckerState]:
     count = optax.safe_increment(state.count)
-    old = [
-        (g, rule.Leaf.from_fields(*fields))
-        for g, *fields in zip(*map(jax.tree.leaves, (grads, *state[1:7])), strict=True)
-    ]
-    groups = _groups(layouts, old)
-    stacks, failures = step.step(
-        [layouts[group[0]].repeated(len(group)) for group in groups],
-        [_stacked([old[i] for i in group]) for group in groups],
-        count,
-        timetable.plan(state.count, count, refresh_every),
-        state.failed_refreshes,
-        hyperparameters,
+    leaves = list(zip(jax.tree.leaves(grads), _leaf_states(state), strict=True))
+    groups = _stackable(layouts, leaves)
+    stacks = [_stacked([leaves[i] for i in group]) for group in groups]
+
+    results, failures = step.step(
+        layouts=[layouts[group[0]].repeated(len(group)) for group in groups],
+        grads=[g for g, _ in stacks],
+        states=[stacked_state for _, stacked_state in stacks],
+        count=count,
+        due=step.Due.after(state.count, refresh_every),
+        failures=state.failed_refreshes,
+        hyperparameters=hyperparameters,
     )
-    new: dict[int, Entry] = {}
-    for group, stack in zip(groups, stacks, strict=True):
-        new.update(zip(group, _unstacked(stack, len(group), count), strict=True))
 
-    rows = [(new[i][0], *new[i][1].fields()) for i in range(len(old))]
-    structure = jax.tree.structure(grads)
-    fields = [jax.tree.unflatten(structure, [row[i] for row in rows]) for i in range(7)]
-    updates, *moments = jax.tree.map(_placed, fields[:3], [grads, *state[1:3]])
-    squares = jax.tree.map(
-        lambda was, square: was if square is None else placement.replicated(square),
-        list(state[3:7]),
-        fields[3:],
+    unstacked = functools.partial(_unstacked, count=count)
+    leaves = ungroup(groups, map(unstacked, results, map(len, groups)))
+    states = [leaf_state for _, leaf_state in leaves]
+    return _sharded_like(
+        grads, (update for update, _ in leaves)
+    ), ScaleByKroneckerState(
+        count=count,
+        mu=_sharded_like(state.mu, (s.mu for s in states)),
+        nu=_sharded_like(state.nu, (s.nu for s in states)),
+        row_factors=_replicated(state.row_factors, (s.factors.rows for s in states)),
+        column_factors=_replicated(
+            state.column_factors, (s.factors.columns for s in states)
+        ),
+        row_bases=_replicated(state.row_bases, (s.bases.rows for s in states)),
+        column_bases=_replicated(state.column_bases, (s.bases.columns for s in states)),
+        failed_refreshes=failures,
     )
-    return updates, ScaleByKroneckerState._make([count, *moments, *squares, failures])
 
 
-def _groups(layouts: Sequence[Layout], entries: Sequence[Entry]) -> list[list[int]]:
-    """The leaves that are updated together."""
-    alike = defaultdict(list)
-    for i, (layout, (g, leaf)) in enumerate(zip(layouts, entries, strict=True)):
-        small = layout.factored and g.size <= _LARGEST_STACKED
-        stackable = small and not jnp.iscomplexobj(g)
-        alike[(layout, g.shape, g.dtype, leaf.mu.dtype) if stackable else i].append(i)
-    return [
-        group
-        for members in alike.values()
-        for group in (
-            [members] if len(members) >= _FEWEST_STACKED else ([i] for i in members)
-        )
-    ]
+def _leaf_states(state: ScaleByKroneckerState) -> Iterable[LeafState]:
+    def sides(rows: Tree, columns: Tree) -> Iterable[BlockDiagonals]:
+        pairs = zip(jax.tree.leaves(rows), jax.tree.leaves(columns), strict=True)
+        return (Sides._make(x if x.ndim else None for x in pair) for pair in pairs)
 
-
-def _stacked(entries: Sequence[Entry]) -> Entry:
-    """Several leaves as one, with a new first axis."""
-    if len(entries) == 1:
-        return entries[0]
-    g, leaf = jax.tree.map(
-        lambda *parts: jax.lax.concatenate([part[None] for part in parts], 0), *entries
+    return map(
+        LeafState,
+        jax.tree.leaves(state.mu),
+        jax.tree.leaves(state.nu),
+        sides(state.row_factors, state.column_factors),
+        sides(state.row_bases, state.column_bases),
     )
-    squares = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), leaf[2:])
-    return g, rule.Leaf(leaf.mu, leaf.nu, *squares)
 
 
-def _unstacked(stack: Entry, members: int, count: jax.Array) -> list[Entry]:
+def _sharded_like(old: Tree, leaves: Iterable[jax.Array]) -> Tree:
+    return jax.tree.map(sharding.sharded_like, with_leaves(old, leaves), old)
+
+
+def _replicated(old: Tree, sides: Iterable[jax.Array | None]) -> Tree:
+    """A side without a factor keeps its scalar."""
+    pairs = zip(jax.tree.leaves(old), sides, strict=True)
+    return with_leaves(
+        old, (x if new is None else sharding.replicated(new) for x, new in pairs)
+    )
+
+
+def _stackable(layouts: Sequence[Layout], leaves: Sequence[Leaf]) -> list[list[int]]:
+    """The groups of leaves that are updated as one. Most have a single member."""
+
+    def kind(i: int) -> object:
+        g, state = leaves[i]
+        small = layouts[i].factored and g.size <= _LARGEST_STACKED
+        alike = layouts[i], g.shape, g.dtype, state.mu.dtype
+        return alike if small and not jnp.iscomplexobj(g) else i
+
+    groups = []
+    for group in group_indices(map(kind, range(len(leaves)))):
+        groups += [group] if len(group) >= _FEWEST_STACKED else [[i] for i in group]
+    return groups
+
+
+def _stacked(leaves: Sequence[Leaf]) -> Leaf:
+    """Several leaves as one, which has all of their matrices."""
+    if len(leaves) == 1:
+        return leaves[0]
+    g, state = stacking.stack(leaves)
+    return g, _map_sides(lambda x: jax.lax.collapse(x, 0, 2), state)
+
+
+def _unstacked(leaf: Leaf, members: int, count: jax.Array) -> list[Leaf]:
     """Undoes `_stacked`."""
     if members == 1:
-        return [stack]
-    updates, leaf = stack
-    squares = jax.tree.map(lambda x: x.reshape(members, -1, *x.shape[1:]), leaf[2:])
-    stack = updates, rule.Leaf(leaf.mu, leaf.nu, *squares)
-    # XLA would compile a kernel for each place that it knew, so they are looked up.
-    zero = (count < 0).astype(np.uint32)
-    return [_member(stack, np.array([i, 0], np.uint32), zero) for i in range(members)]
+        return [leaf]
+    update, state = leaf
+    state = _map_sides(lambda x: x.reshape(members, -1, *x.shape[1:]), state)
+    return stacking.unstack((update, state), members, count)
 
 
-@jax.jit
-def _member(stack: Entry, table: jax.Array, row: jax.Array) -> Entry:
-    take = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False)
-    return jax.tree.map(functools.partial(take, index=take(table, row)), stack)
+def _map_sides(function: Callable, state: LeafState) -> LeafState:
+    factors, bases = jax.tree.map(function, (state.factors, state.bases))
+    return state._replace(factors=factors, bases=bases)
 
 
-def _placed(new: jax.Array, old: jax.Array) -> jax.Array:
-    return placement.sharded_as(new, old) if norms.on_several_devices(old) else new
-
-
-def _factor_shape(layout: Layout, side: Side) -> tuple[int, ...]:
-    return (layout.matrices, side.blocks, side.width, side.width) if side.blocks else ()
-
-
-def _check_factors(state: ScaleByKroneckerState, layouts: Sequence[Layout]) -> None:
+def _check_factor_shapes(
+    state: ScaleByKroneckerState, layouts: Sequence[Layout]
+) -> None:
     stored = map(jax.tree.leaves, (state.row_bases, state.column_bases))
-    for layout, *bases in zip(layouts, *stored, strict=True):
-        if [b.shape for b in bases] != [_factor_shape(layout, s) for s in layout[1:]]:
+    for layout, rows, columns in zip(layouts, *stored, strict=True):
+        if (rows.shape, columns.shape) != layout.factor_shapes:
             raise ValueError(
                 "The state was made with another `block_size` or `stacked`. Resume "
                 "with the same ones, or start from a fresh `init`."
             )
 
 
-def _check_whole(leaves: Sequence[jax.Array]) -> None:
-    if any(map(norms.varying_axes, leaves)):
+def _check_not_split(tree: Tree) -> None:
+    if any(map(sharding.varying_axes, jax.tree.leaves(tree))):
         raise ValueError(
             "kronecker cannot take params or gradients that are split by hand "
             "(shard_map), since a factor spans a whole axis. Shard them under jit, or "

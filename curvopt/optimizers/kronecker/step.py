@@ -2,81 +2,110 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from curvopt.history.precision import cast_all
-from curvopt.optimizers.kronecker import eigenbases, rule, timetable
-from curvopt.optimizers.kronecker.layout import Layout
-from curvopt.optimizers.kronecker.products import Sides
-from curvopt.optimizers.kronecker.rule import Leaf
+from curvopt.core.dtypes import cast_all
+from curvopt.core.trees import with_leaves
+from curvopt.optimizers.kronecker import eigenbases, rule
+from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout
+from curvopt.optimizers.kronecker.rule import LeafState
 
-# A leaf's gradient or update, and its state.
-Entry = tuple[jax.Array, Leaf]
+
+class Due(NamedTuple):
+    """Whether a step begins with a refresh, and ends by updating the factors."""
+
+    refresh: jax.Array
+    factor_update: jax.Array
+
+    @classmethod
+    def after(cls, steps_taken: jax.Array, refresh_every: int) -> "Due":
+        """At 20: refreshes after 1, 2, 4, 8, 16, 20, 40, … steps.
+
+        The factors then see the first 20 gradients, and the last 5 of each later 20.
+        """
+        # The first gradients change the factors most, so early refreshes come sooner.
+        early = steps_taken < refresh_every
+        power_of_two = steps_taken & (steps_taken - 1) == 0
+        phase = steps_taken % refresh_every
+        refresh = (steps_taken > 0) & ((phase == 0) | (early & power_of_two))
+        # The gradients just before a refresh are the ones that it gains most from.
+        last_few = (refresh_every - 1 - phase) * rule.FACTOR_STRIDE < refresh_every
+        # A counter that has saturated would never reach another refresh.
+        saturated = steps_taken == jnp.iinfo(steps_taken.dtype).max
+        return cls(refresh | saturated, early | last_few | saturated)
 
 
 def step(
     layouts: Sequence[Layout],
-    entries: Sequence[Entry],
+    grads: Sequence[jax.Array],
+    states: Sequence[LeafState],
     count: jax.Array,
-    plan: timetable.Plan,
+    due: Due,
     failures: jax.Array,
     hyperparameters: tuple,
-) -> tuple[list[Entry], jax.Array]:
-    """From each leaf's gradient and state, to its update and next state."""
-    factored = {i: leaf for i, (_, leaf) in enumerate(entries) if layouts[i].factored}
+) -> tuple[list[tuple[jax.Array, LeafState]], jax.Array]:
+    """Each leaf's update and next state, and the total of failed decompositions."""
 
     @functools.cache
-    def weights(dtype: np.dtype) -> rule.Weights:
+    def coefficients(dtype: np.dtype) -> rule.Coefficients:
         real = jnp.finfo(dtype).dtype
-        return rule.Weights.at(*cast_all((count, *hyperparameters), real))
+        return rule.Coefficients.at(*cast_all((count, *hyperparameters), real))
 
-    # It comes first so that XLA can write the state in place. With a cond for each
-    # leaf, CPU devices could wait on each other for ever.
+    # Only leaves with factors pass through the conds, by their index. One cond serves
+    # them all, since with one for each, CPU devices could wait on each other for ever.
+    factored = {i: state for i, state in enumerate(states) if layouts[i].factored}
+
+    # The refresh comes first so that XLA can write the state in place.
     refresh = functools.partial(_refreshed, layouts)
-    turned, failures = jax.lax.cond(
-        plan.refresh, refresh, lambda *same: same, factored, failures
+    factored, failures = jax.lax.cond(
+        due.refresh, refresh, lambda *same: same, factored, failures
     )
-    steps = [
-        rule.step(layouts[i], g, turned.get(i, leaf), weights(leaf.mu.dtype))
-        for i, (g, leaf) in enumerate(entries)
+
+    results = [
+        rule.adam_in_bases(
+            layout, g, factored.get(i, state), coefficients(state.mu.dtype)
+        )
+        for i, (layout, g, state) in enumerate(zip(layouts, grads, states, strict=True))
     ]
 
-    def learned(i: int, factors: Sides) -> Sides:
-        _, leaf, rotated = steps[i]
-        w = weights(leaf.nu.dtype)
-        return rule.learned(layouts[i], factors, rotated, leaf.nu, w)
+    def updated(i: int, factors: BlockDiagonals) -> BlockDiagonals:
+        _, state, rotated_grads = results[i]
+        c = coefficients(state.nu.dtype)
+        return rule.updated_factors(layouts[i], factors, rotated_grads, state.nu, c)
 
     factors = jax.lax.cond(
-        plan.learn,
-        lambda old: {i: learned(i, sides) for i, sides in old.items()},
+        due.factor_update,
+        lambda old: {i: updated(i, sides) for i, sides in old.items()},
         lambda same: same,
-        {i: leaf.factors for i, leaf in turned.items()},
+        {i: state.factors for i, state in factored.items()},
     )
     return [
-        (update, leaf._replace(factors=factors.get(i, leaf.factors)))
-        for i, (update, leaf, _) in enumerate(steps)
+        (update, state._replace(factors=factors.get(i, state.factors)))
+        for i, (update, state, _) in enumerate(results)
     ], failures
 
 
 def _refreshed(
-    layouts: Sequence[Layout], leaves: dict[int, Leaf], failures: jax.Array
-) -> tuple[dict[int, Leaf], jax.Array]:
-    old, structure = jax.tree.flatten({i: leaf.factors for i, leaf in leaves.items()})
-    results, failed = eigenbases.refreshed(
-        [side for i in leaves for side in layouts[i][1:] if side.blocks],
-        old,
-        jax.tree.leaves([leaf.bases for leaf in leaves.values()]),
+    layouts: Sequence[Layout], states: dict[int, LeafState], failures: jax.Array
+) -> tuple[dict[int, LeafState], jax.Array]:
+    old_factors = {i: state.factors for i, state in states.items()}
+    sides, failed = eigenbases.refreshed(
+        [side for i in states for side in layouts[i].sides if side.number],
+        jax.tree.leaves(old_factors),
+        jax.tree.leaves([state.bases for state in states.values()]),
     )
-    factors, bases, turns = (
-        jax.tree.unflatten(structure, [result[field] for result in results])
-        for field in range(3)
-    )
-    return {
-        i: rule.turned(layouts[i], leaf, turns[i])._replace(
+    factors = with_leaves(old_factors, (side.factor for side in sides))
+    bases = with_leaves(old_factors, (side.basis for side in sides))
+    rotations = with_leaves(old_factors, (side.rotation for side in sides))
+    states = {
+        i: rule.rotated_moments(layouts[i], state, rotations[i])._replace(
             factors=factors[i], bases=bases[i]
         )
-        for i, leaf in leaves.items()
-    }, jnp.maximum(failures, failures + failed)
+        for i, state in states.items()
+    }
+    # The maximum keeps the count from overflowing.
+    return states, jnp.maximum(failures, failures + failed)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from curvopt.history import buffers, norms, placement
-from curvopt.history.precision import Tree, nodes_of, widen
-from curvopt.history.space import Space
-from curvopt.optimizers import assembly, checks
+from curvopt.core import assembly, checks, norms, sharding
+from curvopt.core.dtypes import widen
+from curvopt.core.trees import Tree, nodes_of
+from curvopt.core.vectors import Space
 from curvopt.optimizers.quasi_newton import limited, search, step
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 
@@ -42,7 +42,7 @@ def quasi_newton(
     Give it raw gradients, and apply its updates unchanged.
 
     Args:
-      tolerance: It rests once the gradient's norm is at most this. It also rests
+      tolerance: It stops once the gradient's norm is at most this. It also stops
         where rounding leaves no more progress to make.
       model: "dense" keeps a whole inverse Hessian, for at most 20,000 coordinates.
         "limited" keeps recent pairs and a diagonal. "auto" is dense up to 3,000.
@@ -75,19 +75,19 @@ def quasi_newton(
 
     def init(params: Tree) -> QuasiNewtonState:
         space = Space(params, norms.leaf_axes(axis_name, params))
-        zero = norms.zero(params, axis_name)
+        zero = norms.zero_total(params, axis_name)
         matrix = None
         pairs = max(10, min(2**22 // max(space.size, 1), 4 * space.size, 64))
         if model == "dense" or (model == "auto" and space.size <= DENSE_BY_DEFAULT):
             _check_dense(space)
             side = max(space.size, 1)
-            matrix = placement.replicated(zero + jnp.zeros((side, side), space.dtype))
+            matrix = sharding.replicated(zero + jnp.zeros((side, side), space.dtype))
             pairs = DENSE_START
         return QuasiNewtonState(
             count=jnp.zeros((), jnp.int32),
-            best_params=buffers.copy(params),
-            best_grads=buffers.full_like(widen(params)),
-            trial_params=buffers.full_like(params),
+            best_params=jax.tree.map(lambda x: jnp.array(x, x.dtype), params),
+            best_grads=sharding.full_like(widen(params)),
+            trial_params=sharding.full_like(params),
             expected_curvature=zero,
             step_search=search.init(zero),
             limited_model=limited.init(params, memory or pairs, zero),

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from curvopt.history import placement
-from curvopt.history.precision import root
-from curvopt.history.space import Space, choose
+from curvopt.core import sharding
+from curvopt.core.arithmetic import safe_sqrt
+from curvopt.core.vectors import Space
 from curvopt.optimizers.quasi_newton import limited
 
 
@@ -13,7 +14,7 @@ def from_pairs(model: limited.LimitedModelState, space: Space) -> jax.Array:
     """The matrix that a limited-memory model stands for."""
     identity = jnp.eye(space.size, dtype=space.dtype)
     matrix = jax.vmap(lambda row: limited.times(model, space, [row])[0])(identity)
-    return placement.replicated(matrix / 2 + matrix.T / 2)
+    return sharding.replicated(matrix / 2 + matrix.T / 2)
 
 
 def learn(
@@ -27,18 +28,18 @@ def learn(
       expected: sᵀH⁻¹s, the curvature that the matrix predicted.
       wanted: If false, the matrix stays as it is.
     """
-    (s,), (y,), sy = choose(wanted, tuple(pair), ([0], [0], 1))
+    (s,), (y,), sy = optax.tree.where(wanted, tuple(pair), ([0], [0], 1))
     hy = times(matrix, y)
-    yhy, expected = choose(wanted, (jnp.sum(y * hy), expected), (1, 1))
+    yhy, expected = optax.tree.where(wanted, (jnp.sum(y * hy), expected), (1, 1))
     tau, phi = _scaling_and_family(expected / sy, yhy / sy, len(s))
     tau = jnp.where(wanted, tau, 1)
     # The three rank-one terms, as two. Each is a square, so H stays symmetric.
     weight = 1 / sy + phi * (yhy / sy) / (sy * tau)
     shift = phi / (sy * tau) / weight
     rest = (phi - 1) / (yhy * tau) - shift * (shift * weight)
-    u, v = root(jnp.abs(weight)) * (s - shift * hy), root(jnp.abs(rest)) * hy
+    u, v = safe_sqrt(jnp.abs(weight)) * (s - shift * hy), safe_sqrt(jnp.abs(rest)) * hy
     change = jnp.sign(weight) * jnp.outer(u, u) + jnp.sign(rest) * jnp.outer(v, v)
-    return placement.replicated(matrix * (1 / tau) + change)
+    return sharding.replicated(matrix * (1 / tau) + change)
 
 
 def times(matrix: jax.Array, vector: jax.Array) -> jax.Array:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from curvopt.history.precision import Tree
-from curvopt.history.space import Space, Vector, each
+from curvopt.core.trees import Tree
+from curvopt.core.vectors import Space, Vector
 
 
 class Rounding(NamedTuple):
@@ -73,12 +73,12 @@ def measure(
       rounding: Within which two points are the same.
     """
     (x, best, aimed), (g, best_g) = points, grads
-    s = each(jnp.subtract, x, best)
+    s = jax.tree.map(jnp.subtract, x, best)
     info, share = jnp.finfo(space.dtype), 1 / max(space.size, 1)
     # The gradient's squares could leave the range that the gradient itself is in.
     typical = jax.lax.stop_gradient(space.sum(lambda g: jnp.abs(g) * (share / 2), g))
     unit = jnp.where(typical > 0, jnp.clip(typical, info.tiny, 1 / info.tiny), 1)
-    norm = jnp.minimum(unit * space.norm(each(lambda g: g / unit, g)), info.max)
+    norm = jnp.minimum(unit * space.norm(jax.tree.map(lambda g: g / unit, g)), info.max)
     change = space.sum(lambda g, old: jnp.abs(g - old) * (share / 2), g, best_g)
     finite, value_eps = jnp.isfinite(typical), float(info.eps)
     if value is not None:

@@ -6,9 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history import buffers
-from curvopt.history.precision import Tree, scalar_dtype, widen
-from curvopt.history.space import Space, Vector, choose, combination, each
+from curvopt.core import sharding
+from curvopt.core.dtypes import scalar_dtype, widen
+from curvopt.core.partition_metadata import rename_axes
+from curvopt.core.trees import Tree
+from curvopt.core.vectors import Space, Vector, combination
+
+# On a quadratic, s·y' = s'·y for any two pairs. This is the largest squared difference,
+# over the product of their curvatures, at which they are made conjugate.
+_MOST_ASYMMETRY = 0.01
+# The least share of its s·y that a pair must keep. Less would be mostly rounding.
+_LEAST_REMAINDER = 0.01
 
 
 class Pair(NamedTuple):
@@ -41,13 +49,14 @@ class LimitedModelState(NamedTuple):
 
 
 def init(params: Tree, memory: int, zero: jax.Array) -> LimitedModelState:
-    """A model with room for `memory` pairs, and scalars of the type of `zero`."""
+    """A model that holds `memory` pairs, and scalars of the type of `zero`."""
     stack = jax.tree.map(lambda x: jnp.broadcast_to(x, (memory, *x.shape)), params)
+    stack = rename_axes(lambda names: (None, *names), stack)
     return LimitedModelState(
         zero.astype(jnp.int32),
-        buffers.full_like(widen(stack)),
-        buffers.full_like(widen(stack)),
-        buffers.full_like(widen(params)),
+        sharding.full_like(widen(stack)),
+        sharding.full_like(widen(stack)),
+        sharding.full_like(widen(params)),
         zero + jnp.zeros(memory, scalar_dtype(params)),
         zero + jnp.zeros((memory, memory), scalar_dtype(params)),
     )
@@ -55,8 +64,10 @@ def init(params: Tree, memory: int, zero: jax.Array) -> LimitedModelState:
 
 def packed(model: LimitedModelState, space: Space) -> LimitedModelState:
     """The model with vectors in place of trees, as the functions below take it."""
-    return LimitedModelState._make(
-        [model.pairs, *map(space.pack, model[1:4]), *model[4:]]
+    return model._replace(
+        param_changes=space.pack(model.param_changes),
+        grad_changes=space.pack(model.grad_changes),
+        diagonal=space.pack(model.diagonal),
     )
 
 
@@ -64,8 +75,11 @@ def unpacked(
     model: LimitedModelState, space: Space, like: LimitedModelState
 ) -> LimitedModelState:
     """Undoes `packed`."""
-    trees = map(space.unpack, model[1:4], like[1:4])
-    return LimitedModelState._make([model.pairs, *trees, *model[4:]])
+    return model._replace(
+        param_changes=space.unpack(model.param_changes, like.param_changes),
+        grad_changes=space.unpack(model.grad_changes, like.grad_changes),
+        diagonal=space.unpack(model.diagonal, like.diagonal),
+    )
 
 
 def learn(
@@ -88,8 +102,12 @@ def learn(
 
     # The cond also keeps reads of the ring apart from writes, so XLA need not copy it.
     diagonal, (s, y, curvature), overlaps = jax.lax.cond(wanted, read, skip)
-    steps = each(lambda ring, new: ring.at[place].set(new), model.param_changes, s)
-    turns = each(lambda ring, new: ring.at[place].set(new), model.grad_changes, y)
+    param_changes = jax.tree.map(
+        lambda ring, new: ring.at[place].set(new), model.param_changes, s
+    )
+    grad_changes = jax.tree.map(
+        lambda ring, new: ring.at[place].set(new), model.grad_changes, y
+    )
 
     # The inverse of a triangle's later part is the later part of its inverse.
     new = jnp.arange(memory) == place
@@ -98,8 +116,8 @@ def learn(
     pairs = model.pairs + wanted
     return LimitedModelState(
         jnp.where(pairs == 2 * memory, memory, pairs),
-        steps,
-        turns,
+        param_changes,
+        grad_changes,
         diagonal,
         jnp.where(new, curvature, model.pair_curvatures),
         jnp.where(new & wanted, column[:, None], kept),
@@ -111,17 +129,17 @@ def times(model: LimitedModelState, space: Space, vector: Vector) -> Vector:
 
     The product is taken factor by factor, so a new diagonal costs nothing extra.
     """
-    steps, turns = model.param_changes, model.grad_changes
-    first = jnp.sum(model.inverse_triangle * space.dots(steps, vector), 1)
-    inner = each(
+    param_changes, grad_changes = model.param_changes, model.grad_changes
+    first = jnp.sum(model.inverse_triangle * space.dots(param_changes, vector), 1)
+    inner = jax.tree.map(
         lambda d, v, known: d * (v - known),
         model.diagonal,
         vector,
-        combination(first, turns),
+        combination(first, grad_changes),
     )
-    rest = model.pair_curvatures * first - space.dots(turns, inner)
+    rest = model.pair_curvatures * first - space.dots(grad_changes, inner)
     second = jnp.sum(model.inverse_triangle * rest[:, None], 0)
-    return each(jnp.add, inner, combination(second, steps))
+    return jax.tree.map(jnp.add, inner, combination(second, param_changes))
 
 
 def _next_diagonal(model: LimitedModelState, space: Space, pair: Pair) -> Vector:
@@ -129,7 +147,7 @@ def _next_diagonal(model: LimitedModelState, space: Space, pair: Pair) -> Vector
     (s, y, curvature), info = pair, jnp.finfo(space.dtype)
     # Any constant would do at first, but this one keeps products in range.
     start = space.dot(s, s) / curvature
-    old = each(lambda d: jnp.where(model.pairs == 0, start, d), model.diagonal)
+    old = jax.tree.map(lambda d: jnp.where(model.pairs == 0, start, d), model.diagonal)
     stiffening = space.sum(lambda d, y: y * (d * y), old, y) / curvature
     energy = space.sum(lambda d, s: s * (s / d), old, s)
 
@@ -139,7 +157,7 @@ def _next_diagonal(model: LimitedModelState, space: Space, pair: Pair) -> Vector
         new = d / jnp.maximum(change, info.eps)
         return jnp.clip(new, info.tiny, info.max)
 
-    return each(updated, old, s, y)
+    return jax.tree.map(updated, old, s, y)
 
 
 def _conjugated(model: LimitedModelState, space: Space, pair: Pair) -> Pair:
@@ -150,15 +168,17 @@ def _conjugated(model: LimitedModelState, space: Space, pair: Pair) -> Pair:
     """
     s, y, curvature = pair
     place = (model.pairs - 1) % len(model.pair_curvatures)
-    last_s, last_y = (each(lambda ring: ring[place], ring) for ring in model[1:3])
+    rings = model.param_changes, model.grad_changes
+    last_s, last_y = jax.tree.map(lambda ring: ring[place], rings)
     last = jnp.where(model.pairs > 0, model.pair_curvatures[place], 1)
     along, across = space.dot(s, last_y) / last, space.dot(y, last_s) / last
     share = last / curvature
     left = 1 - along * across * share
-    fits = (model.pairs > 0) & ((along - across) ** 2 * share < 0.01) & (left > 0.01)
-    along, across, left = choose(fits, (along, across, left), (0, 0, 1))
+    symmetric = (along - across) ** 2 * share < _MOST_ASYMMETRY
+    fits = (model.pairs > 0) & symmetric & (left > _LEAST_REMAINDER)
+    along, across, left = optax.tree.where(fits, (along, across, left), (0, 0, 1))
     return Pair(
-        each(lambda new, old: new - along * old, s, last_s),
-        each(lambda new, old: new - across * old, y, last_y),
+        jax.tree.map(lambda new, old: new - along * old, s, last_s),
+        jax.tree.map(lambda new, old: new - across * old, y, last_y),
         curvature * left,
     )

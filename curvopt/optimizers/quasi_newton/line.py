@@ -12,7 +12,7 @@ _DECREASE = 1e-4
 _LARGEST_RATIO = 1e15
 
 
-class Caution(NamedTuple):
+class StepPolicy(NamedTuple):
     """How boldly the search moves.
 
     Attributes:
@@ -26,9 +26,9 @@ class Caution(NamedTuple):
     steep: float
 
 
-WITH_VALUE = Caution(first=1.0, growth=100.0, steep=0.999)
+WITH_VALUE = StepPolicy(first=1.0, growth=100.0, steep=0.999)
 # Slopes alone cannot see a step across a ridge.
-WITHOUT_VALUE = Caution(first=0.01, growth=4.0, steep=0.9)
+WITHOUT_VALUE = StepPolicy(first=0.01, growth=4.0, steep=0.9)
 
 
 class Line(NamedTuple):

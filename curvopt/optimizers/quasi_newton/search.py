@@ -1,4 +1,4 @@
-"""The step search, which runs across calls. It sees only scalars, and no model."""
+"""The line search, which runs across calls. It sees only scalars, and no model."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from curvopt.optimizers.quasi_newton.evaluation import Evaluation
 from curvopt.optimizers.quasi_newton.line import WITH_VALUE, WITHOUT_VALUE, Line
 
 # These numbers are part of the stored format.
-START, TRIAL, CHECK, ANNOUNCED, REST = range(5)
+START, TRIAL, CHECK, ANNOUNCED, CONVERGED = range(5)
 
 # After this many rejections in a row, the best point is evaluated again.
 _SUSPICIOUS = 4
@@ -22,12 +22,12 @@ _ROUNDINGS = 8
 
 
 class SearchState(NamedTuple):
-    """Where the step search stands.
+    """Where the line search stands.
 
     Attributes:
       phase: What the next evaluation is of: 0, the start; 1, a trial; 2, the best
         point, to see if the objective has changed; 3, the same, knowing that it
-        has; 4, the best point, at rest.
+        has; 4, the best point, after convergence.
       best_value: The loss at the best point, or 0.
       has_value: Whether that loss was given.
       best_grad_norm: The gradient's norm there. It is infinite until the start.
@@ -54,14 +54,14 @@ class SearchState(NamedTuple):
 
 
 class Move(NamedTuple):
-    """What to do. Unless it stretches or turns, the next point is the best one.
+    """What to do. With no stretch or new direction, the next point is the best one.
 
     Attributes:
       accept: Make these params the best point.
       forget: Empty the model.
       learn: Give the model this step's pair.
       stretch: If not 0, try the best point plus this multiple of the last step.
-      turn: Try a new direction.
+      new_direction: Try a new direction.
       steepest: Take that from the gradient, whatever the model holds.
       reach: The longest step along the model's direction.
       plain_length: The length of a step along the gradient.
@@ -71,7 +71,7 @@ class Move(NamedTuple):
     forget: jax.Array
     learn: jax.Array
     stretch: jax.Array
-    turn: jax.Array
+    new_direction: jax.Array
     steepest: jax.Array
     reach: jax.Array
     plain_length: jax.Array
@@ -104,7 +104,7 @@ def decide(
     tolerance: jax.Array,
 ) -> tuple[Move, SearchState]:
     """Judges an evaluation, and says where the next one is to be."""
-    caution = WITHOUT_VALUE if seen.value is None else WITH_VALUE
+    policy = WITHOUT_VALUE if seen.value is None else WITH_VALUE
     line, announced, trial, lower, _, back, surprised, renewed = verdict = _judge(
         state, seen, announced
     )
@@ -115,18 +115,20 @@ def decide(
     stalled = trial & (idle > 0) & (idle % _PATIENCE == 0)
 
     grad_norm = jnp.where(accept, seen.grad_norm, state.best_grad_norm)
-    rest = (accept | back) & (grad_norm <= tolerance) | back & (idle >= 2 * _PATIENCE)
-    short = lower & ~renewed & (line.slope < -caution.steep)
+    converged = (accept | back) & (grad_norm <= tolerance) | back & (
+        idle >= 2 * _PATIENCE
+    )
+    short = lower & ~renewed & (line.slope < -policy.steep)
     # A step that did not start downhill comes of an inexact landing: it has no line.
     retreat = higher & (seen.slope_before < 0) & ~announced
     audit = lower & (seen.value is None) & (count % _AUDIT == 0)
-    going = ~rest & ~stalled & ~audit
+    going = ~converged & ~stalled & ~audit
     onward = going & (short | retreat & (in_a_row % _SUSPICIOUS != 0))
-    turn = going & (accept | back) & ~short
+    new_direction = going & (accept | back) & ~short
 
     distance = jnp.where(seen.distance > 0, seen.distance, 1)
     nearer = line.nearer(again=in_a_row > 1)
-    further = line.further(caution.growth, state.reach / distance)
+    further = line.further(policy.growth, state.reach / distance)
     ahead = jnp.where(lower, state.room - 1, 1)
     further = jnp.where(ahead > 0, jnp.minimum(further, ahead / 2), further)
     stretch = jnp.where(lower, further, nearer)
@@ -143,7 +145,7 @@ def decide(
         [
             unknown,
             seen.eps**0.5 * seen.size,
-            jnp.maximum(caution.growth * distance, state.reach / 2),
+            jnp.maximum(policy.growth * distance, state.reach / 2),
             nearer * distance,
         ],
         state.reach,
@@ -159,15 +161,20 @@ def decide(
         stretch=jnp.where(
             onward, jnp.minimum(stretch, longest / jnp.maximum(distance, 1)), 0
         ),
-        turn=turn,
+        new_direction=new_direction,
         steepest=idle >= _PATIENCE,
         reach=reach,
-        plain_length=jnp.minimum(reach, caution.first * unknown),
+        plain_length=jnp.minimum(reach, policy.first * unknown),
     )
     return move, SearchState(
         phase=jnp.select(
-            [rest, onward | turn, state.phase == START, announced & ~accept],
-            [REST, TRIAL, START, ANNOUNCED],
+            [
+                converged,
+                onward | new_direction,
+                state.phase == START,
+                announced & ~accept,
+            ],
+            [CONVERGED, TRIAL, START, ANNOUNCED],
             CHECK,
         ),
         best_value=jnp.where(
@@ -218,14 +225,16 @@ def _progress(
       progress too, and the new `idle_trials` and `least_grad_norm`.
     """
     long = seen.distance > seen.eps ** (2 / 3) * seen.size
-    felt = -seen.slope_before > _ROUNDINGS * seen.eps * seen.sensitivity
-    resolved = verdict.lower & ~verdict.renewed & (long | felt)
+    significant = -seen.slope_before > _ROUNDINGS * seen.eps * seen.sensitivity
+    resolved = verdict.lower & ~verdict.renewed & (long | significant)
     record = resolved & (seen.grad_norm < 0.9 * state.least_grad_norm)
     progress = record | resolved & (long | verdict.clearly_lower)
-    # Once a step is lost in rounding, there is no point in waiting.
-    lost = verdict.trial & ~(seen.slope_before < 0) & (~long | (seen.slope_before == 0))
+    # Once a step is below rounding, there is no point in waiting.
+    below_rounding = (
+        verdict.trial & ~(seen.slope_before < 0) & (~long | (seen.slope_before == 0))
+    )
     idle = state.idle_trials
-    idle += jnp.where(lost, _PATIENCE - idle % _PATIENCE, verdict.trial)
+    idle += jnp.where(below_rounding, _PATIENCE - idle % _PATIENCE, verdict.trial)
     return (
         resolved,
         progress,

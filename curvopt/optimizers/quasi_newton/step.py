@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history import norms, placement
-from curvopt.history.precision import Tree, cast_like
-from curvopt.history.space import Space, Vector, choose, each
-from curvopt.optimizers import checks
+from curvopt.core import checks, norms, sharding
+from curvopt.core.dtypes import cast_like
+from curvopt.core.trees import Tree
+from curvopt.core.vectors import Space, Vector
 from curvopt.optimizers.quasi_newton import dense, limited, search
 from curvopt.optimizers.quasi_newton.evaluation import Rounding, measure
 
@@ -54,7 +54,7 @@ def update(
     checks.check_same_tree(grads, state.best_grads, "the state")
     if not jax.tree.leaves(grads):
         return grads, state
-    step = placement.compiler_sharded(
+    step = sharding.with_auto_axes(
         functools.partial(_update, axes=axes), like=(grads, state)
     )
     return step(grads, state, params, value, announced, tolerance)
@@ -73,11 +73,13 @@ def _update(
     space = Space(state.best_params, axes, whole=state.inverse_hessian is not None)
     # An infinite parameter, such as a masked logit, is one that never moves.
     x, best, aimed = (
-        each(lambda piece: jnp.where(jnp.isfinite(piece), piece, 0), space.pack(tree))
+        jax.tree.map(
+            lambda piece: jnp.where(jnp.isfinite(piece), piece, 0), space.pack(tree)
+        )
         for tree in (params, state.best_params, state.trial_params)
     )
     # Otherwise XLA may merge the gradient's own factors with ours, and overflow.
-    g = each(jax.lax.optimization_barrier, space.pack(grads))
+    g = jax.tree.map(jax.lax.optimization_barrier, space.pack(grads))
     best_g = space.pack(state.best_grads)
     rounding = Rounding.of((params, grads))
     seen = measure(space, (x, best, aimed), (g, best_g), value, rounding)
@@ -86,33 +88,37 @@ def _update(
         state.step_search, seen, count, announced, tolerance
     )
 
-    s, y = each(jnp.subtract, x, best), each(jnp.subtract, g, best_g)
-    best, best_g = choose(move.accept, (x, g), (best, best_g))
+    s, y = jax.tree.map(jnp.subtract, x, best), jax.tree.map(jnp.subtract, g, best_g)
+    best, best_g = optax.tree.where(move.accept, (x, g), (best, best_g))
     model, matrix, newton = _model_step(state, space, move, s, y, best_g)
 
     # Rounding can spoil a model. The gradient then stands in, and the model restarts.
     length, fall = space.norm(newton), space.dot(newton, best_g)
     spoiled = ~jnp.isfinite(length + fall) | (fall < 0)
     usable = ~spoiled & (fall > 0) & (model.pairs > 0) & ~move.steepest
-    model = model._replace(pairs=jnp.where(move.turn & spoiled, 0, model.pairs))
+    model = model._replace(
+        pairs=jnp.where(move.new_direction & spoiled, 0, model.pairs)
+    )
     long = usable & (length > move.reach)
     share = jnp.where(long, move.reach / jnp.where(long, length, 1), 1)
-    norm = jnp.where(move.turn, step_search.best_grad_norm, 1)
+    norm = jnp.where(move.new_direction, step_search.best_grad_norm, 1)
 
     def to_next(*pieces: jax.Array) -> jax.Array:
         x, best, s, g, newton = pieces
-        turned = jnp.where(usable, share * newton, move.plain_length * (g / norm))
-        return (best + jnp.where(move.turn, -turned, move.stretch * s)) - x
+        descent = jnp.where(usable, share * newton, move.plain_length * (g / norm))
+        return (best + jnp.where(move.new_direction, -descent, move.stretch * s)) - x
 
-    updates = space.unpack(each(to_next, x, best, s, best_g, newton), like=grads)
+    updates = space.unpack(
+        jax.tree.map(to_next, x, best, s, best_g, newton), like=grads
+    )
     updates = jax.tree.map(_within_range, updates, params)
     new_state = QuasiNewtonState(
         count,
-        choose(move.accept, params, state.best_params),
-        choose(move.accept, grads, state.best_grads),
+        optax.tree.where(move.accept, params, state.best_params),
+        optax.tree.where(move.accept, grads, state.best_grads),
         optax.apply_updates(params, updates),
         jnp.where(
-            move.turn,
+            move.new_direction,
             share**2 * jnp.where(usable, fall, 0),
             move.stretch**2 * state.expected_curvature,
         ),
@@ -152,7 +158,7 @@ def _model_step(
     pair = limited.Pair(s, y, curvature)
     model = limited.learn(model, space, pair, wanted=learn & ~warm)
     newton = jax.lax.cond(
-        move.turn & ~warm,
+        move.new_direction & ~warm,
         lambda: limited.times(model, space, g),
         lambda: optax.tree.zeros_like(g),
     )
@@ -165,4 +171,4 @@ def _model_step(
         lambda old: dense.learn(old, pair, state.expected_curvature, learn & warm),
         matrix,
     )
-    return model, matrix, choose(warm, [dense.times(matrix, g[0])], newton)
+    return model, matrix, optax.tree.where(warm, [dense.times(matrix, g[0])], newton)

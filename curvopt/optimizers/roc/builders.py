@@ -5,9 +5,8 @@ from typing import Any, Literal, get_args
 import optax
 from jax.typing import ArrayLike
 
-from curvopt.history import norms
-from curvopt.history.precision import Tree
-from curvopt.optimizers import assembly, checks
+from curvopt.core import assembly, checks, norms
+from curvopt.core.trees import Tree
 from curvopt.optimizers.roc import by_element, by_norms
 
 Granularity = Literal["global", "leaf", "element"]
@@ -40,7 +39,7 @@ def scale_by_roc(
       >>> print(tx.update(2 * (x - 1), state, x - 1)[0])  # S = 1/4, and g = 6
       1.5
     """
-    checks.check_bounds(s_min, s_max)
+    checks.check_scale_limits(s_min, s_max)
     checks.check_non_negative(eps=eps)
     checks.check_option("granularity", granularity, get_args(Granularity))
     checks.check_option("history", history, get_args(History))
@@ -140,7 +139,8 @@ def roc(
             history=history,
             axis_name=axis_name,
         ),
+        # From here on the updates are −α S g, so the trace holds −v.
         optax.scale_by_learning_rate(rate),
         assembly.trace(momentum, nesterov),
-        assembly.add_decayed_weights(weight_decay, mask, lambda count: -rate(count)),
+        assembly.add_decayed_weights(weight_decay, mask, factor=lambda t: -rate(t)),
     )

@@ -6,20 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history import buffers
-from curvopt.history.precision import (
-    Tree,
-    cast_all,
-    map_coordinates,
-    ratio,
-    root,
-    scalar_dtype,
-    widen,
-)
-from curvopt.optimizers import checks
-from curvopt.optimizers.roc.bounds import clipped, scaled
-
-SMOOTHING = 0.9
+from curvopt.core import checks
+from curvopt.core.arithmetic import largest
+from curvopt.core.dtypes import cast_all, map_coordinates, scalar_dtype, widen
+from curvopt.core.sharding import full_like
+from curvopt.core.trees import Tree
+from curvopt.history.record import Point, change, record
+from curvopt.optimizers.roc import rule
 
 
 class ScaleByElementRocState(NamedTuple):
@@ -43,20 +36,15 @@ class ScaleByElementRocState(NamedTuple):
     last_settings: tuple[jax.Array, ...]
 
 
-def radius(moved: jax.Array, turned: jax.Array, eps: jax.Array) -> jax.Array:
-    """1/curvature, from the averages of Δθ² and Δg²."""
-    return root(ratio(moved, turned + eps.astype(turned.dtype)))
-
-
 def init(params: Tree) -> ScaleByElementRocState:
     """The state before the first step."""
     return ScaleByElementRocState(
-        jnp.zeros((), jnp.int32),
-        buffers.full_like(params),
-        buffers.full_like(params),
-        buffers.full_like(widen(params)),
-        buffers.full_like(widen(params)),
-        tuple(jnp.zeros((), scalar_dtype(params)) for _ in range(3)),
+        count=jnp.zeros((), jnp.int32),
+        prev_params=full_like(params),
+        prev_grads=full_like(params),
+        squared_param_change=full_like(widen(params)),
+        squared_grad_change=full_like(widen(params)),
+        last_settings=tuple(jnp.zeros((), scalar_dtype(params)) for _ in range(3)),
     )
 
 
@@ -64,34 +52,32 @@ def init(params: Tree) -> ScaleByElementRocState:
 def update(
     grads: Tree, state: ScaleByElementRocState, params: Tree, hyperparameters: tuple
 ) -> tuple[Tree, ScaleByElementRocState]:
-    """S·g, and the next state."""
+    """S g, and the next state."""
     checks.check_same_tree(grads, state.prev_grads, "the state")
     s_min, s_max, eps = cast_all(hyperparameters, scalar_dtype(grads))
+    current, previous = Point(params, grads), Point(state.prev_params, state.prev_grads)
 
-    def smooth(average: jax.Array, change: jax.Array) -> jax.Array:
+    def averaged(average: jax.Array, change: jax.Array) -> jax.Array:
         # fmin caps ∞ − ∞ too, which would otherwise stay in the average for good.
-        square = jnp.fmin(change**2, jnp.finfo(change.dtype).max / 2)
+        square = jnp.fmin(change**2, largest(change) / 2)
         square = jnp.where(state.count > 0, square, 0)
-        return SMOOTHING * average + (1 - SMOOTHING) * square
+        return rule.ELEMENT_DECAY * average + (1 - rule.ELEMENT_DECAY) * square
 
-    def rule(g: jax.Array, moved: jax.Array, turned: jax.Array) -> jax.Array:
-        return scaled(g, clipped(radius(moved, turned, eps), s_min, s_max))
+    def scaled(g: jax.Array, of_params: jax.Array, of_grads: jax.Array) -> jax.Array:
+        radius = rule.element_radius(of_params, of_grads, eps)
+        return rule.scaled_gradient(g, rule.step_scale(radius, s_min, s_max))
 
-    step = buffers.change(params, state.prev_params)
-    turn = buffers.change(grads, state.prev_grads)
-    moved = map_coordinates(smooth, state.squared_param_change, step)
-    turned = map_coordinates(smooth, state.squared_grad_change, turn)
-    updates = map_coordinates(rule, grads, moved, turned)
+    squares = Point(state.squared_param_change, state.squared_grad_change)
+    squares = map_coordinates(averaged, squares, change(current, previous))
+    updates = map_coordinates(scaled, grads, squares.params, squares.grads)
 
-    prev_params = buffers.overwrite(state.prev_params, params, after=moved)
-    return buffers.once_recorded(
-        updates, prev_params, after=moved
-    ), ScaleByElementRocState(
-        optax.safe_increment(state.count),
-        prev_params,
-        buffers.overwrite(state.prev_grads, grads, after=turned),
-        moved,
-        turned,
+    recorded, updates = record(current, previous, squares, updates)
+    return updates, ScaleByElementRocState(
+        count=optax.safe_increment(state.count),
+        prev_params=recorded.params,
+        prev_grads=recorded.grads,
+        squared_param_change=squares.params,
+        squared_grad_change=squares.grads,
         # A bare argument would come back as the caller's own buffer.
-        tuple(map(jnp.abs, (s_min, s_max, eps))),
+        last_settings=tuple(map(jnp.abs, (s_min, s_max, eps))),
     )

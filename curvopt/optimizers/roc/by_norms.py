@@ -7,16 +7,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history import buffers, norms
+from curvopt.core import checks, norms
+from curvopt.core.dtypes import cast_all, map_coordinates
+from curvopt.core.sharding import full_like
+from curvopt.core.trees import Tree, with_leaves
+from curvopt.history import sketch
 from curvopt.history.differences import inner_products
-from curvopt.history.precision import Tree, cast_all, map_coordinates, ratio
-from curvopt.history.sketch import sketch
-from curvopt.optimizers import checks
-from curvopt.optimizers.roc.bounds import clipped, scaled
+from curvopt.history.record import Point, record
+from curvopt.optimizers.roc import rule
 
 
 class ScaleByRocState(NamedTuple):
-    """State of `scale_by_roc`. With a radius for each leaf, scalars average those.
+    """State of `scale_by_roc`.
+
+    With a radius for each leaf, the last four are means over the leaves. They are kept
+    for `diagnostics` alone.
 
     Attributes:
       count: Steps taken.
@@ -39,12 +44,10 @@ class ScaleByRocState(NamedTuple):
 
 def init(params: Tree, *, sketched: bool, axis_name: Any) -> ScaleByRocState:
     """The state before the first step."""
-    seen = sketch(params) if sketched else params
+    empty = sketch.zeros_like if sketched else full_like
+    zeros = (norms.zero_total(params, axis_name) for _ in range(4))
     return ScaleByRocState(
-        jnp.zeros((), jnp.int32),
-        buffers.full_like(seen),
-        buffers.full_like(seen),
-        *(norms.zero(params, axis_name) for _ in range(4)),
+        jnp.zeros((), jnp.int32), empty(params), empty(params), *zeros
     )
 
 
@@ -59,67 +62,57 @@ def update(
     per_leaf: bool,
     sketched: bool,
 ) -> tuple[Tree, ScaleByRocState]:
-    """S·g, and the next state."""
+    """S g, and the next state."""
     s_min, s_max, eps = cast_all(hyperparameters, state.radius.dtype)
-    if sketched and any(norms.splitting_axes(jax.tree.leaves(params), axes)):
+    current, previous = Point(params, grads), Point(state.prev_params, state.prev_grads)
+    if sketched:
+        _check_not_split(params, axes)
+        current = sketch.sketch(current)
+    history = "the state (as sketches)" if sketched else "the state"
+    checks.check_same_tree(current.grads, previous.grads, history)
+
+    (squared_param_change, squared_grad_change), reads = inner_products(
+        (("Δθ", "Δθ"), ("Δg", "Δg")), current, previous, axes, per_leaf
+    )
+    radius = rule.radius(squared_param_change, squared_grad_change, eps)
+    radius = jnp.where(state.count > 0, radius, 0)
+    scale = rule.step_scale(radius, s_min, s_max)
+    updates = _scaled_gradients(grads, scale)
+
+    recorded, updates = record(current, previous, reads, updates)
+    count = optax.safe_increment(state.count)
+    return updates, ScaleByRocState(
+        count=count,
+        prev_params=recorded.params,
+        prev_grads=recorded.grads,
+        radius=radius.mean(),
+        step_scale=scale.mean(),
+        floor_fraction=_running_mean(state.floor_fraction, scale == s_min, count),
+        ceiling_fraction=_running_mean(state.ceiling_fraction, scale == s_max, count),
+    )
+
+
+def _scaled_gradients(grads: Tree, scale: jax.Array) -> Tree:
+    """`scale` is one for all leaves, or a vector of one for each."""
+    leaves = jax.tree.leaves(grads)
+    scales = scale if scale.ndim else [scale] * len(leaves)
+    return with_leaves(grads, map(_scaled_leaf, leaves, scales))
+
+
+# The jit traces it once for all leaves of one shape.
+@jax.jit
+def _scaled_leaf(g: jax.Array, scale: jax.Array) -> jax.Array:
+    return map_coordinates(functools.partial(rule.scaled_gradient, scale=scale), g)
+
+
+def _running_mean(mean: jax.Array, events: jax.Array, count: jax.Array) -> jax.Array:
+    return mean + (jnp.mean(events, dtype=mean.dtype) - mean) / count
+
+
+def _check_not_split(params: Tree, axes: norms.LeafAxes) -> None:
+    if any(norms.splitting_axes(jax.tree.leaves(params), axes)):
         raise ValueError(
             'history="sketch" cannot take params that are split by hand (shard_map, '
             "or `axis_name`), since the result would depend on the split. Shard them "
             'under jit, or use history="exact".'
         )
-    seen_params, seen_grads = sketch((params, grads)) if sketched else (params, grads)
-    checks.check_same_tree(
-        seen_grads, state.prev_grads, "the state" + sketched * " (as sketches)"
-    )
-    moved, turned = inner_products(
-        _squares,
-        (seen_params, seen_grads),
-        (state.prev_params, state.prev_grads),
-        axes,
-        per_leaf,
-    )
-
-    radius = ratio(moved.value, turned.value + eps)
-    radius = jnp.where(state.count > 0, radius, 0)
-    scale = clipped(radius, s_min, s_max)
-    leaves, structure = jax.tree.flatten(grads)
-    scales = jax.tree.unflatten(
-        structure, scale if scale.ndim else [scale] * len(leaves)
-    )
-    updates = jax.tree.map(_scaled_leaf, grads, scales)
-
-    count = optax.safe_increment(state.count)
-
-    def running_share(share: jax.Array, bound: jax.Array) -> jax.Array:
-        return share + (jnp.mean(scale == bound, dtype=share.dtype) - share) / count
-
-    def recorded(previous: Tree, seen: Tree, after: Tree) -> Tree:
-        # A sketch is stored as it is: `overwrite` would have XLA work it out twice.
-        copies = buffers.overwrite(previous, seen, after=after)
-        return jax.tree.map(
-            lambda g, new, copy: copy if new.shape == g.shape else new,
-            grads,
-            seen,
-            copies,
-        )
-
-    prev_params = recorded(state.prev_params, seen_params, moved.read)
-    updates = buffers.once_recorded(updates, prev_params, after=moved.read)
-    return updates, ScaleByRocState(
-        count,
-        prev_params,
-        recorded(state.prev_grads, seen_grads, turned.read),
-        radius.mean(),
-        scale.mean(),
-        running_share(state.floor_fraction, s_min),
-        running_share(state.ceiling_fraction, s_max),
-    )
-
-
-def _squares(step: jax.Array, turn: jax.Array, g: jax.Array) -> list[tuple]:
-    return [(step, step), (turn, turn)]
-
-
-@jax.jit
-def _scaled_leaf(g: jax.Array, scale: jax.Array) -> jax.Array:
-    return map_coordinates(functools.partial(scaled, scale=scale), g)

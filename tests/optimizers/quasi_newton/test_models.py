@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from curvopt.history.space import Space
+from curvopt.core.vectors import Space
 from curvopt.optimizers.quasi_newton import dense, limited
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from curvopt.history.precision import Tree
+from curvopt.core.partition_metadata import without_axis_names
+from curvopt.core.trees import Tree
 
 _STATIC = " Under optax.inject_hyperparams, name it in `static_args`."
 
@@ -45,7 +46,7 @@ def check_decays(**values: Any) -> None:
     )
 
 
-def check_bounds(s_min: Any, s_max: Any) -> None:
+def check_scale_limits(s_min: Any, s_max: Any) -> None:
     """Requires 0 <= s_min <= s_max."""
     check_non_negative(s_min=s_min)
     floor = concrete("s_min", s_min) or 0.0
@@ -95,6 +96,8 @@ def check_inexact(name: str, tree: Tree) -> None:
 def check_same_tree(grads: Tree, other: Tree, other_name: str) -> None:
     """Requires equal structures and shapes, so that nothing broadcasts silently."""
     if _layout(grads) == _layout(other):
+        return
+    if _layout(without_axis_names(grads)) == _layout(without_axis_names(other)):
         return
     raise ValueError(
         f"The gradients and {other_name} do not match: {_difference(grads, other)}. "

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from curvopt.history import norms, placement
-from curvopt.history.precision import Tree, root, scalar_dtype
+from curvopt.core import norms, sharding
+from curvopt.core.arithmetic import safe_sqrt
+from curvopt.core.dtypes import scalar_dtype
+from curvopt.core.trees import Tree
 
 # The pieces of one vector, or of several stacked along a first axis.
 Vector = list[jax.Array]
@@ -35,7 +36,7 @@ class Space:
         self.size = norms.coordinates(leaves, splits)
         self._shapes = [x.shape + (2,) * jnp.iscomplexobj(x) for x in leaves]
         self._complex = list(map(jnp.iscomplexobj, leaves))
-        self._spread = self.split or any(map(norms.on_several_devices, leaves))
+        self._spread = self.split or any(map(sharding.on_several_devices, leaves))
         self._joined = [
             whole or (leaf.size < _LEAST_ALONE and not self._spread) for leaf in leaves
         ]
@@ -51,11 +52,11 @@ class Space:
             leaf, shape = leaf.astype(self.dtype), self._shapes[i]
             flat = (*leaf.shape[: leaf.ndim - len(shape)], math.prod(shape))
             if self._joined[i]:
-                joined.append(placement.replicated(leaf).reshape(flat))
+                joined.append(sharding.replicated(leaf).reshape(flat))
             else:
                 alone.append(leaf)
         if joined:
-            alone.append(placement.replicated(jnp.concatenate(joined, -1)))
+            alone.append(sharding.replicated(jnp.concatenate(joined, -1)))
         return alone
 
     def unpack(self, vector: Vector, like: Tree) -> Tree:
@@ -65,7 +66,7 @@ class Space:
         cuts = list(itertools.accumulate(sizes))[:-1]
         alone = iter(vector)
         joined = iter(
-            jnp.split(placement.replicated(vector[-1]), cuts, -1) if sizes else ()
+            jnp.split(sharding.replicated(vector[-1]), cuts, -1) if sizes else ()
         )
         leaves = []
         for i, model in enumerate(models):
@@ -74,7 +75,7 @@ class Space:
             if self._complex[i]:
                 leaf = jax.lax.complex(leaf[..., 0], leaf[..., 1])
             if self._spread and self._joined[i]:
-                leaf = placement.sharded_as(placement.replicated(leaf), model)
+                leaf = sharding.sharded_like(sharding.replicated(leaf), model)
             leaves.append(leaf.astype(model.dtype))
         return jax.tree.unflatten(structure, leaves)
 
@@ -90,7 +91,7 @@ class Space:
     def norm(self, vector: Vector) -> jax.Array:
         """The length, with a finite derivative at zero."""
         square = self.dot(vector, vector)
-        return jnp.where(square == 0, 0, root(square))
+        return jnp.where(square == 0, 0, safe_sqrt(square))
 
     def dots(self, stack: Vector, vector: Vector) -> jax.Array:
         """The inner product of each stacked vector with `vector`."""
@@ -101,16 +102,6 @@ class Space:
 def combination(weights: jax.Array, stack: Vector) -> Vector:
     """The weighted sum of stacked vectors."""
     return [_contract(weights, piece, 1) for piece in stack]
-
-
-def each(function: Callable[..., Any], *vectors: Vector) -> Vector:
-    """Applies an element-wise function to vectors."""
-    return list(map(function, *vectors))
-
-
-def choose(condition: jax.Array, yes: Tree, no: Tree) -> Tree:
-    """One of two trees or vectors, by a scalar condition."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def _contract(left: jax.Array, right: jax.Array, axes: int) -> jax.Array:

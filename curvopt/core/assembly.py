@@ -1,4 +1,4 @@
-"""Turns bare update rules and Optax's pieces into safe transformations."""
+"""Makes bare update rules and Optax's pieces into safe transformations."""
 
 import contextlib
 import functools
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from curvopt.history.buffers import full_like
-from curvopt.history.precision import Tree, cast_like, widen
-from curvopt.optimizers import checks
+from curvopt.core import checks
+from curvopt.core.dtypes import cast_like, widen
+from curvopt.core.sharding import full_like
+from curvopt.core.trees import Tree
 
 
 def checked(
@@ -56,7 +57,7 @@ def transformation(
     *,
     params_needed_by: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`checked`, for a rule that takes widened trees and no keywords."""
+    """`checked`, for a rule that computes in float32 or wider and takes no keywords."""
 
     def widened(updates: Tree, state: Any, params: Tree, **_: Any) -> tuple[Tree, Any]:
         result, new_state = update(widen(updates), state, widen(params))
@@ -101,13 +102,13 @@ def add_decayed_weights(
     inner = optax.add_decayed_weights(
         (lambda count: factor(count) * decay(count)) if factor else weight_decay, mask
     )
-    idle = (
+    no_decay = (
         not callable(weight_decay)
         and checks.concrete("weight_decay", weight_decay) == 0
     )
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
-        if idle:
+        if no_decay:
             # The count still runs, in case a resumed run turns the decay on.
             return updates, jax.tree.map(optax.safe_increment, state)
         if params is None:

@@ -1,18 +1,14 @@
-"""Sums over whole trees, however their leaves are spread over devices."""
+"""Sums over whole trees, with leaves that `pmap` or `shard_map` may have split."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from curvopt.history.precision import (
-    Tree,
-    cast,
-    for_each_leaf,
-    scalar_dtype,
-)
+from curvopt.core.dtypes import cast, scalar_dtype
+from curvopt.core.sharding import varying_axes
+from curvopt.core.trees import Tree, group_indices, per_leaf
 
 Axes = tuple[str, ...]
 # The mapped axes that split each leaf, or None to read them from the leaves' types.
@@ -26,7 +22,7 @@ def leaf_axes(axis_name: Any, tree: Tree) -> LeafAxes:
     try:
         return tuple(
             (names,) if isinstance(names, str) else tuple(names or ())
-            for names in for_each_leaf(axis_name, tree, _is_names)
+            for names in per_leaf(axis_name, tree, _is_names)
         )
     except (TypeError, ValueError) as error:
         raise ValueError(
@@ -48,19 +44,19 @@ def splitting_axes(leaves: Sequence[jax.Array], axes: LeafAxes) -> list[Axes]:
 def total(sums: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
     """Adds partial sums over each other and their devices, counting replicas once."""
     dtype = scalar_dtype(sums)
-    groups = defaultdict(list)
-    for part, names in zip(sums, axes, strict=True):
-        groups[names].append(cast(part, dtype))
-    parts = (jax.lax.psum(sum(group), names) for names, group in groups.items())
+    parts = (
+        jax.lax.psum(sum(cast(sums[i], dtype) for i in group), axes[group[0]])
+        for group in group_indices(axes)
+    )
     return sum(parts, jnp.zeros((), dtype))
 
 
-def totals(sums: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
+def leaf_totals(sums: Sequence[jax.Array], axes: Sequence[Axes]) -> jax.Array:
     """Adds partial sums over their devices alone, into a vector."""
     return jnp.stack(list(map(jax.lax.psum, sums, axes)), dtype=scalar_dtype(sums))
 
 
-def zero(tree: Tree, axis_name: Any) -> jax.Array:
+def zero_total(tree: Tree, axis_name: Any) -> jax.Array:
     """A zero of the type that a `total` over `tree` has, as a loop's carry must."""
     leaves, result = jax.tree.leaves(tree), jnp.zeros((), scalar_dtype(tree))
     if any(map(varying_axes, leaves)):
@@ -85,19 +81,6 @@ def mean(tree: Tree, axes: LeafAxes) -> jax.Array:
     names = splitting_axes(leaves, axes)
     sums = [jnp.sum(leaf.real + leaf.imag) for leaf in leaves]
     return total(sums, names) / float(max(coordinates(leaves, names), 1))
-
-
-def on_several_devices(leaf: jax.Array) -> bool:
-    """Whether the leaf is traced on a mesh, and so may be sharded."""
-    meshes = jax.typeof(leaf).sharding.mesh, jax.sharding.get_abstract_mesh()
-    return any(mesh.size > 1 for mesh in meshes)
-
-
-def varying_axes(leaf: Any) -> frozenset[str]:
-    """The `shard_map` axes over which JAX knows that the leaf differs."""
-    kind = jax.typeof(leaf)
-    # JAX 0.10 renamed `vma`.
-    return kind.mat.varying if hasattr(kind, "mat") else kind.vma
 
 
 def _untracked(name: str) -> bool:

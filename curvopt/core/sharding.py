@@ -1,0 +1,62 @@
+"""Keeps state on the params' devices, and rules working on leaves that are sharded."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from curvopt.core.trees import Tree, with_leaves
+
+
+def full_like(tree: Tree, value: Any = 0) -> Tree:
+    """Fresh, strongly typed buffers, sharded like `tree` even under jit."""
+
+    def fill(leaf: jax.Array) -> jax.Array:
+        # A plain constant has no link to the leaf, so jit would replicate it.
+        return jnp.where(leaf != leaf, value, jnp.full_like(leaf, value, leaf.dtype))
+
+    return jax.tree.map(fill, tree)
+
+
+def on_several_devices(leaf: jax.Array) -> bool:
+    """Whether the leaf is traced on a mesh, and so may be sharded."""
+    meshes = jax.typeof(leaf).sharding.mesh, jax.sharding.get_abstract_mesh()
+    return any(mesh.size > 1 for mesh in meshes)
+
+
+def varying_axes(leaf: Any) -> frozenset[str]:
+    """The `shard_map` axes over which JAX knows that the leaf differs."""
+    kind = jax.typeof(leaf)
+    # JAX 0.10 renamed `vma`.
+    return kind.mat.varying if hasattr(kind, "mat") else kind.vma
+
+
+def with_auto_axes(function: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
+    """Lets the compiler lay `function` out, with results sharded as `like` is.
+
+    Explicit axes refuse the reshapes and contractions that Auto axes work out.
+    """
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(like)]
+    explicit = [sharding.mesh for sharding in shardings if any(sharding.spec)]
+    if not explicit:
+        return function
+    results = [NamedSharding(explicit[0], sharding.spec) for sharding in shardings]
+    return jax.sharding.auto_axes(function, out_sharding=with_leaves(like, results))
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """Keeps the compiler from splitting an array over Auto axes."""
+    mesh: Any = jax.typeof(array).sharding.mesh
+    if mesh.size < 2 or not mesh.auto_axes:
+        return array
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+
+
+def sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:
+    """`array`, tied to `model` so that the compiler shards the two alike."""
+    if not on_several_devices(model):
+        return array
+    # The condition always holds, though XLA cannot know it.
+    return jnp.where(jnp.abs(model) != -1, array, model.astype(array.dtype))

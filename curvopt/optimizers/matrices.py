@@ -1,0 +1,79 @@
+"""A leaf of any shape, seen as a stack of real matrices."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from curvopt.core import checks
+from curvopt.core.trees import Tree, per_leaf
+
+
+class MatrixShape(NamedTuple):
+    """The shape of a leaf's view. A scalar, a vector or an empty leaf has one row."""
+
+    matrices: int
+    rows: int
+    columns: int
+
+
+def matrix_shapes(params: Tree, stacked: Any) -> list[MatrixShape]:
+    """The view of each leaf. `stacked` is as the user gave it."""
+    leaves = jax.tree.leaves(params)
+    counts = _stacked_axes(params, stacked) if leaves else []
+    return [
+        _matrix_shape(leaf.shape, leaf.dtype, count)
+        for leaf, count in zip(leaves, counts, strict=True)
+    ]
+
+
+def as_real(leaf: jax.Array) -> jax.Array:
+    """A complex leaf's two parts, stacked. A real leaf is itself."""
+    return jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
+
+
+def as_matrices(leaf: jax.Array, shape: MatrixShape) -> jax.Array:
+    """The leaf's matrices. A complex one has two for each of its own."""
+    return as_real(leaf).reshape(shape)
+
+
+def as_leaf(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Undoes `as_matrices` or `as_real`."""
+    if jnp.iscomplexobj(like):
+        return jax.lax.complex(*array.reshape(2, *like.shape))
+    return array.reshape(like.shape)
+
+
+# Eager code asks at every step.
+@functools.cache
+def _matrix_shape(shape: tuple[int, ...], dtype: Any, stacked: int) -> MatrixShape:
+    if stacked > len(shape):
+        raise ValueError(
+            f"`stacked` gives {stacked} leading axes to a leaf of shape {shape}. "
+            "Give that leaf 0."
+        )
+    matrices = math.prod(shape[:stacked]) * (2 if dtype.kind == "c" else 1)
+    shape = shape[stacked:]
+    # The squarest cut parts inputs from outputs, in convolutions and in attention.
+    cuts = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
+    rows, columns = min(reversed(cuts), key=max)
+    if matrices == 0 or min(rows, columns) < 2:
+        return MatrixShape(matrices, 1, rows * columns)
+    return MatrixShape(matrices, rows, columns)
+
+
+def _stacked_axes(params: Tree, stacked: Any) -> list[int]:
+    prefix = stacked(params) if checks.is_function(stacked) else stacked
+    try:
+        entries = per_leaf(prefix, params, lambda node: node is None)
+    except ValueError as error:
+        raise ValueError(
+            "`stacked` must be a number of leading axes, a prefix of the params tree "
+            f"that holds those, or a function that returns one; got {stacked!r}."
+        ) from error
+    counts = [0 if entry is None else entry for entry in entries]
+    for count in counts:
+        checks.check_count("stacked", count, least=0)
+    return list(map(int, counts))
