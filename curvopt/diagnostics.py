@@ -106,7 +106,7 @@ def _read_element_roc(state: ScaleByElementRocState, axes: norms.LeafAxes) -> Sc
     s_min, s_max, eps = jax.tree.leaves(state.last_settings)
 
     def quantities(of_params: jax.Array, of_grads: jax.Array) -> tuple[jax.Array, ...]:
-        radius = roc_rule.element_radius(of_params, of_grads, eps)
+        radius = roc_rule.secant_step(of_params, of_grads, eps)
         scale = roc_rule.step_scale(radius, s_min, s_max)
         return optax.tree.cast(
             (radius, scale, scale == s_min, scale == s_max), of_params.dtype

@@ -16,6 +16,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--optimised",
+        action="store_true",
+        help="compile every test with XLA's usual optimisations, as users do",
+    )
+
+
 @pytest.fixture(autouse=True, scope="session")
 def quick_session(tmp_path_factory):
     """Many tests compile the same step, and tracing makes much garbage to search."""
@@ -31,9 +39,18 @@ def quick_session(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def quick_compilation(request):
     """Most tests spend their time compiling tiny programs. The benchmarks do not."""
-    jax.config.update(
-        "jax_disable_most_optimizations", request.path.parent.name != "bench"
+    optimised = (
+        request.config.getoption("--optimised")
+        or request.path.is_relative_to(Path(__file__).with_name("bench"))
+        or jax.default_backend() != "cpu"
     )
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture
+def eight_devices():
+    if jax.device_count() != 8:
+        pytest.skip("needs eight devices, which only a CPU can simulate")
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 """Orders reads and writes, so that XLA can update donated buffers in place.
 
-Nothing here changes a value. XLA copies a whole donated buffer unless data
+No rule's mathematics is here. XLA copies a whole donated buffer unless data
 dependencies prove that every read of its old value precedes the write of its new one.
 Each function adds such a dependency, with a `where` whose condition always holds,
 though XLA cannot know it. `optimization_barrier` does not serve: it is gone by the
 time that copies are inserted.
 
-A `reads` argument is an array, never −1, that was computed from every read in question.
+A `token` is any array, never −1, that was computed from every read in question.
 """
 
 import jax
@@ -19,30 +19,30 @@ from curvopt.core.sharding import on_several_devices
 _LEAST_UNCACHED = 2**18
 
 
-def overwrite(old: jax.Array, new: jax.Array, reads: jax.Array) -> jax.Array:
+def overwrite(old: jax.Array, new: jax.Array, token: jax.Array) -> jax.Array:
     """`new`, written over `old`, and in its dtype, once `old` has been read."""
-    return _first_after(cast(new, old.dtype), old, _cheapest_witness(reads))
+    return _first_after(cast(new, old.dtype), old, _cheapest_witness(token))
 
 
-def after_copy(update: jax.Array, copy: jax.Array, reads: jax.Array) -> jax.Array:
+def after_copy(update: jax.Array, copy: jax.Array, token: jax.Array) -> jax.Array:
     """`update`, held back until `overwrite` has made this copy of its parameter."""
     if copy.dtype.itemsize == 2:
         # XLA would bypass a half-precision buffer, and widen its source instead.
         copy = jax.lax.bitcast_convert_type(copy, jnp.uint16)
-    return _first_after(update, copy, reads)
+    return _first_after(update, copy, token)
 
 
-def _cheapest_witness(reads: jax.Array) -> jax.Array:
+def _cheapest_witness(token: jax.Array) -> jax.Array:
     """One entry spares a CPU a pass over the array, but would split a GPU's kernel."""
-    if reads.size < _LEAST_UNCACHED or on_several_devices(reads):
-        return reads
+    if token.size < _LEAST_UNCACHED or on_several_devices(token):
+        return token
     return jax.lax.platform_dependent(
-        reads,
+        token,
         cpu=lambda x: jnp.broadcast_to(x[(0,) * x.ndim], x.shape),
         default=lambda x: x,
     )
 
 
 @jax.jit
-def _first_after(first: jax.Array, second: jax.Array, reads: jax.Array) -> jax.Array:
-    return jnp.where(reads.real != -1, first, cast(second, first.dtype))
+def _first_after(first: jax.Array, second: jax.Array, token: jax.Array) -> jax.Array:
+    return jnp.where(token.real != -1, first, cast(second, first.dtype))

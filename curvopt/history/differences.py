@@ -39,7 +39,7 @@ def inner_products(
       per_leaf: Whether each product is instead a vector, with an entry for each leaf.
 
     Returns:
-      The products, and the `reads` that `record` needs.
+      The products, and the tokens by which `record` orders its writes.
     """
     leaves = list(zip(*map(jax.tree.leaves, (*current, *previous)), strict=True))
     splits = norms.splitting_axes(jax.tree.leaves(current.params), axes)
@@ -55,16 +55,16 @@ def inner_products(
     group_splits = [splits[group[0]] for group in groups]
     products = [add_up([s[i] for s in sums], group_splits) for i in range(len(pairs))]
 
-    def reads(factor: Factor) -> list[jax.Array]:
-        found = (_read(factor, pairs, partial_sums) for partial_sums in sums)
+    def tokens(factor: Factor) -> list[jax.Array]:
+        found = (_token(factor, pairs, partial_sums) for partial_sums in sums)
         return ungroup(
             groups, ([x] * len(g) for x, g in zip(found, groups, strict=True))
         )
 
-    return products, Point(reads("Δθ"), reads("Δg"))
+    return products, Point(tokens("Δθ"), tokens("Δg"))
 
 
-def _read(factor: Factor, pairs: Pairs, sums: Sequence[jax.Array]) -> jax.Array:
+def _token(factor: Factor, pairs: Pairs, sums: Sequence[jax.Array]) -> jax.Array:
     """A non-negative number that depends on every sum in which `factor` stands."""
     sizes = (
         part if left == right else jnp.abs(part)

@@ -27,36 +27,38 @@ def change(current: Tree, previous: Tree) -> Tree:
 
 
 def record(
-    current: Point, previous: Point, reads: Point, updates: Tree
+    current: Point, previous: Point, tokens: Point, updates: Tree
 ) -> tuple[Point, Tree]:
-    """Returns `current` and `updates` unchanged, ordered so that XLA copies nothing.
+    """The new record, and `updates` unchanged, ordered so that XLA copies nothing.
 
-    `previous` is read, then overwritten with `current`, and only then are the params
-    updated. See `core.in_place`.
+    The record is `current` in the dtypes of `previous`, which are the params'.
+    `previous` is read, then overwritten, and only then are the params updated.
+    See `core.in_place`.
 
     Args:
       current: This step's point, or its sketch.
       previous: The last record.
-      reads: For each leaf of `previous`, a non-negative result of reading it.
+      tokens: For each leaf of `previous`, any non-negative result of reading it.
+        Its value is not used.
       updates: What the step returns.
     """
     steps = jax.tree.leaves(updates)
 
-    def stored(new: Tree, old: Tree, read: Tree) -> Tree:
-        leaves = zip(steps, *map(jax.tree.leaves, (new, old, read)), strict=True)
+    def stored(new: Tree, old: Tree, token: Tree) -> Tree:
+        leaves = zip(steps, *map(jax.tree.leaves, (new, old, token)), strict=True)
         # A sketch is a new array already, and an order would compute it twice.
         copies = (
-            in_place.overwrite(old, new, read) if new.shape == step.shape else new
-            for step, new, old, read in leaves
+            in_place.overwrite(old, new, token) if new.shape == step.shape else new
+            for step, new, old, token in leaves
         )
         return with_leaves(old, copies)
 
-    point = Point._make(map(stored, current, previous, reads))
+    point = Point._make(map(stored, current, previous, tokens))
     leaves = zip(
-        steps, *map(jax.tree.leaves, (point.params, reads.params)), strict=True
+        steps, *map(jax.tree.leaves, (point.params, tokens.params)), strict=True
     )
     ordered = (
-        in_place.after_copy(step, copy, read) if copy.shape == step.shape else step
-        for step, copy, read in leaves
+        in_place.after_copy(step, copy, token) if copy.shape == step.shape else step
+        for step, copy, token in leaves
     )
     return point, with_leaves(updates, ordered)

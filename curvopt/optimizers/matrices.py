@@ -56,7 +56,7 @@ def _matrix_shape(shape: tuple[int, ...], dtype: Any, stacked: int) -> MatrixSha
         )
     matrices = math.prod(shape[:stacked]) * (2 if dtype.kind == "c" else 1)
     shape = shape[stacked:]
-    # The squarest cut parts inputs from outputs, in convolutions and in attention.
+    # A heuristic: the squarest cut parts inputs from outputs in most kernels.
     cuts = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(len(shape) + 1)]
     rows, columns = min(reversed(cuts), key=max)
     if matrices == 0 or min(rows, columns) < 2:

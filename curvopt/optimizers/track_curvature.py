@@ -84,7 +84,7 @@ def _update(
     # No update depends on what is measured, so meta-gradients need not either.
     current = jax.lax.stop_gradient(Point(params, grads))
     previous = Point(state.prev_params, state.prev_grads)
-    (ss, yy, sy, gg), reads = inner_products(
+    (ss, yy, sy, gg), tokens = inner_products(
         (("Δθ", "Δθ"), ("Δg", "Δg"), ("Δθ", "Δg"), ("g", "g")), current, previous, axes
     )
     grad_norm = jnp.sqrt(gg)
@@ -92,7 +92,7 @@ def _update(
     def after_first_step(value: jax.Array) -> jax.Array:
         return jnp.where(state.count > 0, value, 0)
 
-    recorded, updates = record(current, previous, reads, grads)
+    recorded, updates = record(current, previous, tokens, grads)
     return updates, TrackCurvatureState(
         count=optax.safe_increment(state.count),
         prev_params=recorded.params,

@@ -4,7 +4,12 @@ from tests.contract.optimizers import OPTIMIZERS
 from tests.helpers import random_tree
 
 
-@pytest.fixture(params=OPTIMIZERS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * ("variant" in optimizer.traits))
+        for name, optimizer in OPTIMIZERS.items()
+    ]
+)
 def name(request):
     return request.param
 

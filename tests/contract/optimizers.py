@@ -17,8 +17,9 @@ class Optimizer:
       traits: Any of "norms" (it sums across leaves, and takes `axis_name`),
         "whole" (it refuses hand-split params), "copies" (it needs temporaries),
         "factors" (it takes matrix products of its leaves),
-        "search" (it has no rate, ε or decay, and wants the full batch) and
-        "dense" (it is for small problems).
+        "search" (it has no rate, ε or decay, and wants the full batch),
+        "dense" (it is for small problems) and
+        "variant" (it shares most code with another, so only CI runs it).
     """
 
     builder: Callable
@@ -59,13 +60,17 @@ def tracked(learning_rate, b2=0.999, eps=1e-8, weight_decay=0.0, axis_name=None)
 OPTIMIZERS = {
     "roc": Optimizer(curvopt.roc, 0.003, traits="norms"),
     "roc-leaf": Optimizer(
-        curvopt.roc, 0.003, {"granularity": "leaf", "nesterov": True}, "norms"
+        curvopt.roc, 0.003, {"granularity": "leaf", "nesterov": True}, "norms variant"
     ),
-    "roc-element": Optimizer(curvopt.roc, 0.003, {"granularity": "element"}),
-    "roc-sketch": Optimizer(curvopt.roc, 0.003, {"history": "sketch"}, "norms whole"),
+    "roc-element": Optimizer(curvopt.roc, 0.003, {"granularity": "element"}, "variant"),
+    "roc-sketch": Optimizer(
+        curvopt.roc, 0.003, {"history": "sketch"}, "norms whole variant"
+    ),
     "angulargrad-cos": Optimizer(curvopt.angulargrad, 0.01),
-    "angulargrad-tan": Optimizer(curvopt.angulargrad, 0.01, {"variant": "tan"}),
-    "track_curvature": Optimizer(tracked, 0.01, traits="norms copies"),
+    "angulargrad-tan": Optimizer(
+        curvopt.angulargrad, 0.01, {"variant": "tan"}, "variant"
+    ),
+    "track_curvature": Optimizer(tracked, 0.01, traits="norms copies variant"),
     "kronecker": Optimizer(
         curvopt.kronecker,
         0.01,
@@ -79,6 +84,6 @@ OPTIMIZERS = {
         curvopt.quasi_newton,
         None,
         {"model": "limited", "memory": 8},
-        "norms copies search",
+        "norms copies search variant",
     ),
 }

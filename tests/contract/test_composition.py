@@ -98,7 +98,7 @@ def test_inject_hyperparams_in_half_precision(optimizer, params):
 
 def test_structure_ignores_float_values(optimizer, params):
     plain = optimizer(0.0, eps=0.0, weight_decay=0.0)
-    other = optimizer(optax.constant_schedule(0.1), weight_decay=0.5)
+    other = optimizer(optax.constant_schedule(0.1), eps=0.5, weight_decay=0.5)
     chex.assert_trees_all_equal(plain.init(params), other.init(params))
 
 

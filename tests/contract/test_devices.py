@@ -20,7 +20,7 @@ from tests.helpers import (
     train,
 )
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "eight_devices")
 
 SHAPES = {
     "both": (264, 64),

@@ -54,13 +54,13 @@ def test_a_decay_rounded_to_one_names_the_way_out(optimizer, params):
 @pytest.mark.parametrize(
     ("axis_name", "message"),
     [
-        ("model", "no enclosing pmap|split by hand"),
-        ({"v": "x"}, "prefix"),
-        (3, "prefix"),
+        ("model", "names 'model', but no enclosing pmap"),
+        ({"v": "x"}, "must be a name, a tuple of names, or a prefix"),
+        (3, "must be a name, a tuple of names, or a prefix"),
     ],
 )
 def test_bad_axis_names(optimizer, params, axis_name, message):
     if "norms" not in optimizer.traits:
-        message = "axis_name"
-    with pytest.raises((TypeError, ValueError), match=message):
+        pytest.skip("it sums nothing across devices, and has no `axis_name`")
+    with pytest.raises(ValueError, match=f"`axis_name` {message}"):
         train(optimizer(axis_name=axis_name), params)

@@ -144,7 +144,8 @@ def test_many_leaves_of_a_shape_match_each_alone():
     for i in 0, 3:
         alone, own = directions([g[i] for g in gradients], block_size=3, stacked=1)
         close(together[-1][i], alone[-1], atol=1e-9)
-        close([field[i] for field in state[1:7]], list(own[1:7]), atol=1e-9)
+        for field in set(state._fields) - {"count", "failed_refreshes"}:
+            close(getattr(state, field)[i], getattr(own, field), atol=1e-9)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1.0, 1e30])
@@ -158,7 +159,7 @@ def test_degenerate_gradients_give_bounded_updates(size):
     assert state.failed_refreshes == 0
 
 
-def test_weights_without_gradients_come_to_rest():
+def test_weights_without_gradients_stop_moving():
     live = np.float32(np.arange(30) % 3 > 0)[:, None]
     results, _ = directions([1e3 * live * random_tree((30, 8), s) for s in range(100)])
     assert np.abs(np.stack(results)[80:, ::3]).max() < 0.05

@@ -76,7 +76,7 @@ class Layout(NamedTuple):
         )
 
     def repeated(self, times: int) -> "Layout":
-        """That of a stack of such leaves."""
+        """That of a x of such leaves."""
         matrices = times * self.shape.matrices
         return self._replace(shape=self.shape._replace(matrices=matrices))
 
@@ -105,49 +105,49 @@ def product(
     )
 
 
-def into_bases(stack: jax.Array, bases: BlockDiagonals) -> jax.Array:
+def into_bases(x: jax.Array, bases: BlockDiagonals) -> jax.Array:
     """Pᵀ X Q for each matrix X, where `bases` are P and Q."""
-    return _two_sided(stack, bases, back=False)
+    return _two_sided(x, bases, back=False)
 
 
-def out_of_bases(stack: jax.Array, bases: BlockDiagonals) -> jax.Array:
+def out_of_bases(x: jax.Array, bases: BlockDiagonals) -> jax.Array:
     """P X Qᵀ, which undoes `into_bases`."""
-    return _two_sided(stack, bases, back=True)
+    return _two_sided(x, bases, back=True)
 
 
-def row_gram(stack: jax.Array, like: jax.Array) -> jax.Array:
-    """The diagonal blocks of X Xᵀ, in the shape of `like`."""
-    blocks = _row_blocks(stack, like)
+def row_gram(x: jax.Array, like: jax.Array) -> jax.Array:
+    """The diagonal blocks of X Xᵀ for each matrix X, in the shape of `like`."""
+    blocks = _row_blocks(x, like)
     return product(blocks, blocks, "ABᵀ")
 
 
-def column_gram(stack: jax.Array, like: jax.Array) -> jax.Array:
-    """The diagonal blocks of Xᵀ X, in the shape of `like`."""
-    blocks = _column_blocks(stack, like)
+def column_gram(x: jax.Array, like: jax.Array) -> jax.Array:
+    """The diagonal blocks of Xᵀ X for each matrix X, in the shape of `like`."""
+    blocks = _column_blocks(x, like)
     return product(blocks, blocks, "AᵀB")
 
 
-def _two_sided(stack: jax.Array, bases: BlockDiagonals, back: bool) -> jax.Array:
-    matrices, rows, columns = stack.shape
+def _two_sided(x: jax.Array, bases: BlockDiagonals, back: bool) -> jax.Array:
+    matrices, rows, columns = x.shape
     p, q = bases
     if p is not None:
-        blocks = product(p, _row_blocks(stack, p), "AB" if back else "AᵀB")
-        stack = blocks.reshape(matrices, -1, columns)[:, :rows]
+        blocks = product(p, _row_blocks(x, p), "AB" if back else "AᵀB")
+        x = blocks.reshape(matrices, -1, columns)[:, :rows]
     if q is not None:
-        blocks = product(_column_blocks(stack, q), q, "ABᵀ" if back else "AB")
-        stack = blocks.swapaxes(1, 2).reshape(matrices, rows, -1)[..., :columns]
-    return stack
+        blocks = product(_column_blocks(x, q), q, "ABᵀ" if back else "AB")
+        x = blocks.swapaxes(1, 2).reshape(matrices, rows, -1)[..., :columns]
+    return x
 
 
-def _row_blocks(stack: jax.Array, like: jax.Array) -> jax.Array:
+def _row_blocks(x: jax.Array, like: jax.Array) -> jax.Array:
     """(matrices, blocks, width, columns), padded with zeros."""
     matrices, blocks, width, _ = like.shape
-    padding = (0, 0), (0, blocks * width - stack.shape[1]), (0, 0)
-    return jnp.pad(stack, padding).reshape(matrices, blocks, width, -1)
+    padding = (0, 0), (0, blocks * width - x.shape[1]), (0, 0)
+    return jnp.pad(x, padding).reshape(matrices, blocks, width, -1)
 
 
-def _column_blocks(stack: jax.Array, like: jax.Array) -> jax.Array:
+def _column_blocks(x: jax.Array, like: jax.Array) -> jax.Array:
     """(matrices, blocks, rows, width), padded with zeros."""
     matrices, blocks, width, _ = like.shape
-    padding = (0, 0), (0, 0), (0, blocks * width - stack.shape[2])
-    return jnp.pad(stack, padding).reshape(matrices, -1, blocks, width).swapaxes(1, 2)
+    padding = (0, 0), (0, 0), (0, blocks * width - x.shape[2])
+    return jnp.pad(x, padding).reshape(matrices, -1, blocks, width).swapaxes(1, 2)

@@ -21,7 +21,7 @@ def scale_by_kronecker(
     refresh_every: int = 20,
     stacked: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Rescales gradients as `kronecker` does, keeping their sign.
+    """Preconditions gradients as `kronecker` does, and does not negate them.
 
     For each matrix, with P and Q the bases of its rows and of its columns:
 
@@ -29,14 +29,14 @@ def scale_by_kronecker(
         m ← b1 m + (1 − b1) G
         v ← b2 v + (1 − b2) G²
 
-    The result is P (m̂ / (√v̂ + eps)) Qᵀ, with the hats of Nesterov Adam. Every
-    `refresh_every` steps, P and Q become the eigenvectors of two factors, which are
-    updated in the last quarter of those steps:
+    The result is P (m̂ / (√v̂ + eps)) Qᵀ, with the hats of Nesterov Adam. Two factors
+    are updated in the last quarter of each `refresh_every` steps:
 
         L ← b2⁴ L + (1 − b2⁴) G diag(column means of v̂)⁻¹ Gᵀ
         R ← b2⁴ R + (1 − b2⁴) Gᵀ diag(row means of v̂)⁻¹ G
 
-    See `kronecker` for the arguments.
+    Their eigenvectors U and W then rotate the bases, P ← P U and Q ← Q W, and with them
+    m, v, L and R. See `kronecker` for the arguments.
 
     Examples:
       >>> import curvopt, jax.numpy as jnp, optax
@@ -77,14 +77,17 @@ def kronecker(
 ) -> optax.GradientTransformationExtraArgs:
     """SOAP: Adam in the eigenbasis of each layer's curvature, for mini-batches.
 
-    It takes any model as it is. Leaves of two or more axes are seen as matrices, and
-    the rest get Nesterov Adam.
+    It differs from the published method in its Nesterov momentum, in factors that are
+    whitened and see only some of the gradients, and in rotating v at each refresh.
+
+    A leaf of two or more axes is one matrix, by the squarest cut of its axes, so
+    declare scanned layers in `stacked`. Other leaves get Nesterov Adam.
 
     Args:
       learning_rate: A scalar or a schedule. Start from AdamW's.
       b1: The decay of the gradients' average, in [0, 1).
       b2: The decay of their squares' average, in [0, 1). It sets the factors' too.
-      eps: Added to √v̂, as in `optax.adam`.
+      eps: Added to √v̂. A matrix adds 100 roundings of its typical gradient too.
       block_size: The widest factor. A longer axis is cut into blocks, and one of
         more than 8,192 has no factor. Wider ones cost more, and need fewer steps.
       refresh_every: The steps between eigendecompositions.

@@ -9,11 +9,13 @@ too, are held in those bases. With g the gradient, and G = Pᵀ g Q:
                         update = P (m̂ / (√v̂ + ε)) Qᵀ
     `updated_factors`   L ← b2⁴ L + (1 − b2⁴) G diag(column means of v̂)⁻¹ Gᵀ
                         R ← b2⁴ R + (1 − b2⁴) Gᵀ diag(row means of v̂)⁻¹ G
-    `eigenbases`        U, W = the eigenvectors of L, R;  P ← P U;  Q ← Q W
+    `eigenbases`        U = the eigenvectors of L;  P ← P U;  L ← Uᵀ L U
+                        W = the eigenvectors of R;  Q ← Q W;  R ← Wᵀ R W
     `rotated_moments`   m ← Uᵀ m W;  v ← (U²)ᵀ v W², with element-wise squares
 
-Unlike the paper's, m̂ is Nesterov's, and each factor is whitened by the other side's
-scales, as in KL-Shampoo. A leaf with no factors gets Nesterov Adam.
+`step` says when each applies. Unlike in the paper, m̂ is Nesterov's, v is rotated too,
+ε stays above rounding, and each factor is whitened by the other side's scales, as in
+KL-Shampoo. A leaf with no factors gets Nesterov Adam.
 """
 
 import functools
@@ -28,13 +30,16 @@ from curvopt.optimizers.kronecker import blocks
 from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
 from curvopt.optimizers.matrices import as_leaf, as_matrices, as_real
 
-# The factors see one gradient in this many, so they decay by b2 to this power.
-FACTOR_STRIDE = 4
-# Added to each row's or column's mean of v, as a share of the whole matrix's.
+# The factors are updated in the last 1/4 of each period, so each update decays them by
+# b2⁴. The first period updates them at every step, and so forgets its start sooner.
+STEPS_PER_FACTOR_UPDATE = 4
+# Added to a row's or column's mean of v, as a share of the whole matrix's. It keeps
+# whitening from raising an idle row more than a hundredfold.
 _WHITENING_FLOOR = 1e-4
-# Gradients below this power of the largest float have finite sums of squares.
+# Gradients are capped at this power of the largest float: 1e15 in float32, where 3e8
+# squares still have a finite sum. Adam's ratio does not depend on their size.
 _GRADIENT_CAP_POWER = 0.39
-# The error of a product with the bases, in roundings of a typical entry.
+# In roundings of a typical entry: well above the √128 of a product with a basis.
 _ROTATION_ERROR = 100
 
 # Each function is traced once for all leaves of a shape.
@@ -95,7 +100,7 @@ def updated_factors(
     """L and R, given the G and v of `adam_in_bases`. Meta-gradients skip G and v."""
     g, v = (as_matrices(x, layout.shape) for x in jax.lax.stop_gradient((g, v)))
     floor = _WHITENING_FLOOR * v.mean((1, 2), keepdims=True)
-    decay = c.b2**FACTOR_STRIDE
+    decay = c.b2**STEPS_PER_FACTOR_UPDATE
 
     def whitened(mean_over: int) -> jax.Array:
         scales = v.mean(mean_over, keepdims=True) + floor

@@ -1,4 +1,7 @@
-"""The stored state, handed to `step` leaf by leaf, with small like ones stacked."""
+"""The state, its `init`, and its `update`, which batches small leaves of one shape.
+
+Pickles name this module, so the state stays here.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -16,10 +19,10 @@ from curvopt.optimizers.kronecker import step
 from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
 from curvopt.optimizers.kronecker.rule import LeafState
 
-# Stacking shortens compilation, but copies the state at each step. So it is for at
+# Batching shortens compilation, but copies the state at each step. So it is for at
 # least this many leaves of one shape, each of at most this many entries (1 MB).
-_FEWEST_STACKED = 4
-_LARGEST_STACKED = 2**18
+_FEWEST_BATCHED = 4
+_LARGEST_BATCHED = 2**18
 
 # A leaf's gradient, or its update, and its state.
 Leaf = tuple[jax.Array, LeafState]
@@ -107,21 +110,21 @@ def _update(
 ) -> tuple[Tree, ScaleByKroneckerState]:
     count = optax.safe_increment(state.count)
     leaves = list(zip(jax.tree.leaves(grads), _leaf_states(state), strict=True))
-    groups = _stackable(layouts, leaves)
-    stacks = [_stacked([leaves[i] for i in group]) for group in groups]
+    groups = _batch_groups(layouts, leaves)
+    batches = [_batched([leaves[i] for i in group]) for group in groups]
 
     results, failures = step.step(
         layouts=[layouts[group[0]].repeated(len(group)) for group in groups],
-        grads=[g for g, _ in stacks],
-        states=[stacked_state for _, stacked_state in stacks],
+        grads=[g for g, _ in batches],
+        states=[batch_state for _, batch_state in batches],
         count=count,
         due=step.Due.after(state.count, refresh_every),
         failures=state.failed_refreshes,
         hyperparameters=hyperparameters,
     )
 
-    unstacked = functools.partial(_unstacked, count=count)
-    leaves = ungroup(groups, map(unstacked, results, map(len, groups)))
+    unbatched = functools.partial(_unbatched, count=count)
+    leaves = ungroup(groups, map(unbatched, results, map(len, groups)))
     states = [leaf_state for _, leaf_state in leaves]
     return _sharded_like(
         grads, (update for update, _ in leaves)
@@ -165,22 +168,22 @@ def _replicated(old: Tree, sides: Iterable[jax.Array | None]) -> Tree:
     )
 
 
-def _stackable(layouts: Sequence[Layout], leaves: Sequence[Leaf]) -> list[list[int]]:
+def _batch_groups(layouts: Sequence[Layout], leaves: Sequence[Leaf]) -> list[list[int]]:
     """The groups of leaves that are updated as one. Most have a single member."""
 
     def kind(i: int) -> object:
         g, state = leaves[i]
-        small = layouts[i].factored and g.size <= _LARGEST_STACKED
+        small = layouts[i].factored and g.size <= _LARGEST_BATCHED
         alike = layouts[i], g.shape, g.dtype, state.mu.dtype
         return alike if small and not jnp.iscomplexobj(g) else i
 
     groups = []
     for group in group_indices(map(kind, range(len(leaves)))):
-        groups += [group] if len(group) >= _FEWEST_STACKED else [[i] for i in group]
+        groups += [group] if len(group) >= _FEWEST_BATCHED else [[i] for i in group]
     return groups
 
 
-def _stacked(leaves: Sequence[Leaf]) -> Leaf:
+def _batched(leaves: Sequence[Leaf]) -> Leaf:
     """Several leaves as one, which has all of their matrices."""
     if len(leaves) == 1:
         return leaves[0]
@@ -188,8 +191,8 @@ def _stacked(leaves: Sequence[Leaf]) -> Leaf:
     return g, _map_sides(lambda x: jax.lax.collapse(x, 0, 2), state)
 
 
-def _unstacked(leaf: Leaf, members: int, count: jax.Array) -> list[Leaf]:
-    """Undoes `_stacked`."""
+def _unbatched(leaf: Leaf, members: int, count: jax.Array) -> list[Leaf]:
+    """Undoes `_batched`."""
     if members == 1:
         return [leaf]
     update, state = leaf

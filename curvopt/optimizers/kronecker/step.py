@@ -33,7 +33,9 @@ class Due(NamedTuple):
         phase = steps_taken % refresh_every
         refresh = (steps_taken > 0) & ((phase == 0) | (early & power_of_two))
         # The gradients just before a refresh are the ones that it gains most from.
-        last_few = (refresh_every - 1 - phase) * rule.FACTOR_STRIDE < refresh_every
+        last_few = (
+            refresh_every - 1 - phase
+        ) * rule.STEPS_PER_FACTOR_UPDATE < refresh_every
         # A counter that has saturated would never reach another refresh.
         saturated = steps_taken == jnp.iinfo(steps_taken.dtype).max
         return cls(refresh | saturated, early | last_few | saturated)

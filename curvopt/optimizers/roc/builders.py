@@ -100,7 +100,8 @@ def roc(
       eps: Added to ‖Δg‖². It may be zero, and then 0/0 gives `s_min`.
       granularity: "global" is the published method. "leaf" takes its R over each
         array. "element" takes, for each coordinate, the root of R with Δθ² and Δg²
-        smoothed over about ten steps, which is the secant step 1/curvature.
+        smoothed over about ten steps, which is the secant step 1/curvature. So its
+        `s_min` and `s_max` limit 1/curvature, where the others' limit its square.
       history: "exact" keeps the previous params and gradients. "sketch" keeps about
         1/32 of each large leaf's size, and estimates the norms from that.
       nesterov: Whether to step by μ v + α S g in place of v.

@@ -21,7 +21,7 @@ class ScaleByElementRocState(NamedTuple):
     Attributes:
       count: Steps taken.
       prev_params: The params that the last step was given.
-      prev_grads: The gradients that the last step was given.
+      prev_grads: That step's gradients, in the params' dtypes.
       squared_param_change: The moving average of Δθ².
       squared_grad_change: The moving average of Δg².
       last_settings: The last step's `s_min`, `s_max` and `eps`. With them,
@@ -57,27 +57,27 @@ def update(
     s_min, s_max, eps = cast_all(hyperparameters, scalar_dtype(grads))
     current, previous = Point(params, grads), Point(state.prev_params, state.prev_grads)
 
-    def averaged(average: jax.Array, change: jax.Array) -> jax.Array:
+    def averaged(average: jax.Array, delta: jax.Array) -> jax.Array:
         # fmin caps ∞ − ∞ too, which would otherwise stay in the average for good.
-        square = jnp.fmin(change**2, largest(change) / 2)
+        square = jnp.fmin(delta**2, largest(delta) / 2)
         square = jnp.where(state.count > 0, square, 0)
         return rule.ELEMENT_DECAY * average + (1 - rule.ELEMENT_DECAY) * square
 
     def scaled(g: jax.Array, of_params: jax.Array, of_grads: jax.Array) -> jax.Array:
-        radius = rule.element_radius(of_params, of_grads, eps)
-        return rule.scaled_gradient(g, rule.step_scale(radius, s_min, s_max))
+        secant = rule.secant_step(of_params, of_grads, eps)
+        return rule.scaled_gradient(g, rule.step_scale(secant, s_min, s_max))
 
     squares = Point(state.squared_param_change, state.squared_grad_change)
     squares = map_coordinates(averaged, squares, change(current, previous))
     updates = map_coordinates(scaled, grads, squares.params, squares.grads)
 
-    recorded, updates = record(current, previous, squares, updates)
+    recorded, updates = record(current, previous, tokens=squares, updates=updates)
     return updates, ScaleByElementRocState(
         count=optax.safe_increment(state.count),
         prev_params=recorded.params,
         prev_grads=recorded.grads,
         squared_param_change=squares.params,
         squared_grad_change=squares.grads,
-        # A bare argument would come back as the caller's own buffer.
+        # `abs` only copies: the caller's own buffers must stay out of a donated state.
         last_settings=tuple(map(jnp.abs, (s_min, s_max, eps))),
     )

@@ -26,7 +26,7 @@ class ScaleByRocState(NamedTuple):
     Attributes:
       count: Steps taken.
       prev_params: The params that the last step was given, or their sketch.
-      prev_grads: The gradients that the last step was given, or their sketch.
+      prev_grads: That step's gradients, in the params' dtypes, or their sketch.
       radius: The last R, before clipping. It is 0 on the first step.
       step_scale: The last S.
       floor_fraction: The share of all steps on which S was `s_min`.
@@ -71,7 +71,7 @@ def update(
     history = "the state (as sketches)" if sketched else "the state"
     checks.check_same_tree(current.grads, previous.grads, history)
 
-    (squared_param_change, squared_grad_change), reads = inner_products(
+    (squared_param_change, squared_grad_change), tokens = inner_products(
         (("Δθ", "Δθ"), ("Δg", "Δg")), current, previous, axes, per_leaf
     )
     radius = rule.radius(squared_param_change, squared_grad_change, eps)
@@ -79,7 +79,7 @@ def update(
     scale = rule.step_scale(radius, s_min, s_max)
     updates = _scaled_gradients(grads, scale)
 
-    recorded, updates = record(current, previous, reads, updates)
+    recorded, updates = record(current, previous, tokens, updates)
     count = optax.safe_increment(state.count)
     return updates, ScaleByRocState(
         count=count,

@@ -35,8 +35,8 @@ def scaled_gradient(g: jax.Array, scale: jax.Array) -> jax.Array:
     return saturate(scale.astype(g.dtype) * g, largest(g), source=g)
 
 
-def element_radius(
+def secant_step(
     squared_param_change: jax.Array, squared_grad_change: jax.Array, eps: jax.Array
 ) -> jax.Array:
-    """Our extension to one coordinate: √R, which is the secant step 1/curvature."""
+    """√R, which is 1/curvature. Our extension clips this for each coordinate, not R."""
     return safe_sqrt(radius(squared_param_change, squared_grad_change, eps))

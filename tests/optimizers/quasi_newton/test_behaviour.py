@@ -82,7 +82,7 @@ def first(flags):
 
 
 @pytest.mark.parametrize(("x64", "error"), [(True, 1e-10), (False, 1e-4)])
-def test_it_converges_and_then_rests_for_good(fit, x64, error):
+def test_it_converges_and_then_stays_there(fit, x64, error):
     with jax.enable_x64(x64):
         result = fit(lambda x: rosenbrock(x) + 3, [-1.2, 1.0], 5000)
     path, bests = np.asarray(result.path), np.asarray(result.bests)
@@ -179,14 +179,23 @@ def test_it_carries_on_when_the_objective_changes(fit, valued, told):
         close = np.abs(result.bests + TARGET).max(1) < 1e-6
         assert first(close) - change < 70
         assert result("converged")[-1]
-        if told:
-            assert result("surprises")[-1] == 0
-        elif result("surprises")[-1]:
-            assert first(result("surprises")) - change < 8
+        assert not result("surprises")[: change + 450 * told].any()
+    # At the minimum, only a change of the objective can explain a new gradient.
+    after_convergence = results("surprises")[changes.ravel() == 300]
+    assert (after_convergence[:, 300] == (not told)).all()
 
 
 @pytest.mark.usefixtures("x64")
-def test_a_change_at_rest_keeps_the_curvature(fit):
+@pytest.mark.parametrize("change", [5, 15, 25])
+def test_an_untold_rise_of_the_loss_is_noticed_within_eight_calls(tx, change):
+    def loss(x, call):
+        return ravine(x) + 1e6 * (call >= change)
+
+    assert 0 <= first(run(tx, True, loss, np.zeros(12), 40)("surprises")) - change < 8
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_change_after_convergence_keeps_the_curvature(fit):
     def loss(x, call):
         return ravine(x, jnp.where(call < 300, TARGET, 1.1 * TARGET))
 
@@ -204,7 +213,7 @@ def test_a_flag_on_every_call_still_descends(fit):
     assert ravine(result.best) < ravine(np.zeros(12)) / 4
 
 
-@pytest.mark.parametrize("calls", [8, 200], ids=["running", "resting"])
+@pytest.mark.parametrize("calls", [8, 200], ids=["running", "converged"])
 def test_it_starts_from_wherever_the_user_moves_the_params(fit, calls):
     def loss(x):
         return jnp.sum((x**2 - 1) ** 2)
