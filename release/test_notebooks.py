@@ -41,5 +41,18 @@ import curvopt, jax, optax
 print(jax.__version__, curvopt.bench.compare(abs, 1.0, None, [optax.sgd], steps=9).best)
 """
     assert run(python, "-c", cell + then, cwd=tmp_path).endswith("0.7.2 sgd\n")
+    # The commands that need float64 work on it too.
+    fit = (
+        "bench",
+        "fit",
+        "regressions",
+        "--evaluations",
+        "5",
+        "--problem",
+        "diabetes-linear",
+    )
+    assert "Evaluations to solve" in run(
+        python.with_name("curvopt"), *fit, cwd=tmp_path
+    )
     # Nothing more is asked for, once it is there.
     run(python, "-c", INSTALL, cwd=tmp_path)

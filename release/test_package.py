@@ -24,11 +24,24 @@ for tx in curvopt.quasi_newton(), *(build(0.1) for build in rated):
     assert (tx.update(x, tx.init(x), x)[0] < 0).all()
 print(curvopt.__path__[0])
 """
+COMPARE = """
+import curvopt, optax
+from importlib.util import find_spec
+result = curvopt.bench.compare(abs, 1.0, None, [optax.sgd], steps=9, progress=False)
+result.plot("plot.png")
+print(result.best, list(filter(find_spec, ["cyclopts", "flax", "pooch", "sklearn"])))
+"""
+
+
+def refusal(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 1
+    return result.stderr
 
 
 @pytest.mark.parametrize("interpreter", PYTHONS)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_works_bare_and_then_with_the_extra(interpreter, source, wheel, tmp_path):
+def test_it_works_bare_and_then_with_each_extra(interpreter, source, wheel, tmp_path):
     url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
     python = environment(tmp_path / "environment", interpreter)
     command = python.with_name("curvopt")
@@ -37,10 +50,12 @@ def test_it_works_bare_and_then_with_the_extra(interpreter, source, wheel, tmp_p
     package = Path(run(python, "-I", "-c", BARE_USE, cwd=tmp_path).strip())
     assert package.is_relative_to(tmp_path)
     assert (package / "py.typed").exists()
-    for refused in [command, "demo"], [python, "-c", "import curvopt; curvopt.bench"]:
-        result = subprocess.run(refused, cwd=tmp_path, capture_output=True, text=True)
-        assert result.returncode == 1
-        assert "the `bench` extra" in result.stderr
+    assert "the `compare` extra" in refusal(python, "-c", COMPARE, cwd=tmp_path)
+    assert "the `bench` extra" in refusal(command, "demo", cwd=tmp_path)
+
+    install(python, f"curvopt-jax[compare] @ {url}")
+    assert run(python, "-c", COMPARE, cwd=tmp_path) == "sgd []\n"
+    assert "the `bench` extra" in refusal(command, "demo", cwd=tmp_path)
 
     install(python, f"curvopt-jax[bench] @ {url}")
     assert run(command, "--version", cwd=tmp_path).strip() == curvopt.__version__

@@ -1,18 +1,16 @@
 """Races between optimizers: `compare` on your problem, and the commands on ours."""
 
-import importlib.util
+from importlib.util import find_spec
 
-_EXTRA = "cpuinfo", "cyclopts", "flax", "matplotlib", "pooch", "rich", "sklearn"
-
-if _missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
+if _missing := [n for n in ("cpuinfo", "matplotlib", "rich") if not find_spec(n)]:
     raise ModuleNotFoundError(
-        "The commands and curvopt.bench need the `bench` extra (missing: "
-        f'{", ".join(_missing)}). In a clone of curvopt, run: pip install ".[bench]"',
+        f"curvopt.bench needs the `compare` extra (missing: {', '.join(_missing)}). "
+        'In a clone of curvopt, run: pip install ".[compare]"',
         name=_missing[0],
     )
 
-from curvopt.bench.comparing.comparison import Comparison
-from curvopt.bench.comparing.contest import compare
-from curvopt.bench.standings import Standing
+from curvopt.bench.racing.compare import compare
+from curvopt.bench.racing.comparison import Comparison
+from curvopt.bench.racing.standings import Standing
 
 __all__ = ["Comparison", "Standing", "compare"]

@@ -1,5 +1,5 @@
 """The error that the command line shows without a traceback."""
 
 
-class BenchError(Exception):
-    """Something that the user can mend. The message says what, and how."""
+class BenchError(ValueError):
+    """Something that the user can fix. The message says what, and how."""

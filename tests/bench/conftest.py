@@ -1,6 +1,6 @@
 import pytest
 
-from curvopt.bench.report import Report
+from curvopt.bench.reports.report import Report
 
 
 @pytest.fixture

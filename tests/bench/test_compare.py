@@ -2,7 +2,7 @@ import functools
 import itertools
 import json
 import math
-from pathlib import Path
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,18 @@ import pytest
 from sklearn.datasets import load_diabetes
 
 import curvopt
-from curvopt.bench import Comparison, compare, timing
-from curvopt.bench.comparing import data, entrants
+from curvopt.bench import Comparison, compare
+from curvopt.bench.racing import entrants, runner, schedule, splits, timing
 
 quiet = functools.partial(compare, progress=False, steps=20, seeds=2)
 INPUTS = np.random.default_rng(0).standard_normal((200, 3), np.float32)
 TARGETS = INPUTS @ np.float32([1, -2, 3]) + np.sin(np.arange(200, dtype=np.float32))
 BATCHES = [(INPUTS[i : i + 16], TARGETS[i : i + 16]) for i in range(0, 200, 16)]
-UNSET = {"validation": None, "test": None}
+
+
+def split(batches, batch_size, steps):
+    unset = {"validation": None, "test": None}
+    return splits.split(batches, batch_size, steps, unset, probe=None)
 
 
 def misfit(weights, batch):
@@ -35,10 +39,49 @@ def explosive(rate):
 
 
 @pytest.fixture(autouse=True)
-def steps_of_equal_cost(monkeypatch):
-    monkeypatch.setattr(
-        timing, "interleaved", lambda calls, *_: dict.fromkeys(calls, 1.0)
-    )
+def costs(monkeypatch):
+    """Stands in for the clock: each name's seconds for a stretch, or else one."""
+    seconds = {}
+
+    def interleaved(calls, *_):
+        for call in calls.values():
+            call()
+        return {name: seconds.get(name, 1.0) for name in calls}
+
+    monkeypatch.setattr(timing, "interleaved", interleaved)
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("rate", "cost", "best"),
+    [
+        (0.1, 0.5, "other"),
+        (0.1, 0.8, "base"),
+        (0.3, 2.0, "other"),
+        (0.3, 4.0, "base"),
+        (0.07, 1.0, "base"),
+        (0.07, 0.25, "other"),
+    ],
+)
+def test_the_verdict_weighs_steps_by_their_cost(costs, rate, cost, best):
+    costs["other"] = cost
+    field = {"base": optax.scale(-0.1), "other": optax.scale(-rate)}
+    result = quiet(lambda x: x**2 / 2, 1.0, None, field)
+    base, other = result.standings.values()
+    # Each step multiplies x by 1 − rate.
+    steps = 20 * math.log(0.9) / math.log(1 - rate)
+    assert other.seconds / base.seconds == pytest.approx(cost * steps / 20, rel=0.02)
+    assert result.best == best
+    assert ("At equal steps, other" in str(result)) == (rate > 0.1 and best == "base")
+
+
+@pytest.mark.parametrize("steps", [2, 10, 11, 30, 500])
+def test_the_pasted_schedule_is_the_one_that_runs(steps):
+    counts = jnp.arange(steps + 2)
+    pasted = eval(schedule.code(0.0173, steps), {"optax": optax})
+    expected = 0.0173 * schedule.multiplier(counts, steps)
+    np.testing.assert_allclose(pasted(counts), expected, rtol=1e-5, atol=1e-8)
+    assert expected[0] > 0
 
 
 def test_the_default_field_on_a_full_batch_with_a_negative_loss():
@@ -182,27 +225,111 @@ def test_complex_params_descend():
     assert result.standings["sgd"].loss < 1e-6
 
 
-def test_a_stored_comparison_still_opens():
-    result = Comparison.load(Path(__file__).with_name("comparison-1.json"))
-    assert "Steps to adamw's" in result._repr_html_().replace("&#x27;", "'")
-    assert result.standings["quasi_newton"].loss == pytest.approx(-5)
-    assert result.code("adamw").startswith("tx = optax.adamw(")
+def scaled_misfit(scales):
+    return lambda weights, batch: misfit(scales * weights, batch)
+
+
+def race(**changes):
+    """A call, from new objects each time."""
+    return {
+        "loss": scaled_misfit(np.ones(3, np.float32)),
+        "params": np.zeros(3, np.float32),
+        "batches": (INPUTS.copy(), TARGETS.copy()),
+        "optimizers": {"SGD": lambda rate: optax.sgd(rate, momentum=0.5)},
+        "batch_size": 16,
+        "steps": 8,
+    } | changes
+
+
+def test_an_interrupted_call_resumes_and_no_other_call_does(tmp_path, monkeypatch):
+    run, labels = runner.Runner._run, []
+
+    def interrupted(self, label, *arguments):
+        labels.append(label)
+        if len(labels) == 3:
+            raise KeyboardInterrupt
+        return run(self, label, *arguments)
+
+    monkeypatch.setattr(runner.Runner, "_run", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        quiet(**race(), out=tmp_path)
+    with pytest.raises(ValueError, match="not of a finished"):
+        Comparison.load(tmp_path / "compare.json")
+    resumed = quiet(**race(), out=str(tmp_path))
+    assert len(labels) == len(set(labels)) + 1
+    assert resumed.standings == quiet(**race()).standings
+    assert Comparison.load(tmp_path / "compare.json").standings == resumed.standings
+
+    before = (tmp_path / "compare.json").read_text()
+    others = {
+        # At the initial params these losses are equal.
+        "loss": race(loss=scaled_misfit(np.float32([1, 1, 2]))),
+        "params": race(params=np.float32([0, 0, 1e-9])),
+        "data": race(batches=(INPUTS, np.append(TARGETS[:-1], TARGETS[0]))),
+        "optimizer 'SGD'": race(optimizers={"SGD": lambda r: optax.sgd(r, 0.6)}),
+        "(batch_size|data)": race(batch_size=8),
+        "steps": race(steps=9),
+        "seeds": race(seeds=1),
+        "trials": race(trials=7),
+    }
+    for setting, arguments in others.items():
+        with pytest.raises(ValueError, match=f"made with {setting} .* with `out`"):
+            quiet(**arguments, out=tmp_path)
+    assert (tmp_path / "compare.json").read_text() == before
+
+
+def spoiled(array, index, value=np.nan):
+    copy = array.copy()
+    copy[index] = value
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("changes", "position"),
+    [
+        (
+            {"batches": (spoiled(INPUTS, (197, 2)), TARGETS)},
+            "`batches[0][197, 2]` is nan",
+        ),
+        ({"test": (INPUTS, spoiled(TARGETS, 40, -np.inf))}, "`test[1][40]` is -inf"),
+        (
+            {"batches": [(spoiled(INPUTS, 3), TARGETS)], "batch_size": None},
+            "`batches[0][0][3, 0]`",
+        ),
+        (
+            {
+                "batches": iter([*BATCHES, (INPUTS, spoiled(TARGETS, 5))]),
+                "batch_size": None,
+            },
+            "`batches[13][1][5]`",
+        ),
+    ],
+)
+def test_data_that_is_not_finite_is_named_by_position(changes, position):
+    with pytest.raises(ValueError, match=re.escape(position)):
+        quiet(**race(**changes))
+
+
+def test_missing_values_that_the_loss_masks_are_allowed():
+    def masked(weights, batch):
+        return misfit(weights, jax.tree.map(jnp.nan_to_num, batch))
+
+    result = quiet(**race(loss=masked, batches=(spoiled(INPUTS, 7), TARGETS)))
+    assert result.standings["SGD"].loss < 2
 
 
 @pytest.mark.parametrize("form", ["arrays", "list", "stream"])
 def test_held_out_data_is_never_trained_on(form):
     numbers = np.arange(200)
     if form == "arrays":
-        sets = data.split({"x": numbers}, 8, 10, UNSET)
+        sets = split({"x": numbers}, 8, 10)
     else:
         batches = [{"x": part} for part in np.array_split(numbers, 23)]
-        sets = data.split(
-            iter(batches) if form == "stream" else batches, None, 10, UNSET
-        )
-    train = [sets.train] if form == "arrays" else sets.train
+        sets = split(iter(batches) if form == "stream" else batches, None, 10)
+    train = [sets[0]] if form == "arrays" else sets[0]
     parts = [
         np.concatenate([batch["x"] for batch in batches])
-        for batches in (train, *sets.held_out.values())
+        for batches in (train, *sets[2].values())
     ]
     assert sorted(np.concatenate(parts)) == list(numbers)
     assert [20 <= len(part) <= 27 for part in parts] == [False, True, True]
@@ -226,10 +353,10 @@ def test_an_endless_stream_that_reuses_its_buffer(monkeypatch):
             buffer[:] = number
             yield buffer
 
-    assert len({batch[0] for batch in data.split(stream(), None, 30, UNSET).train}) > 30
-    monkeypatch.setattr(data, "MOST_STREAMED_BYTES", 100)
+    assert len({batch[0] for batch in split(stream(), None, 30)[0]}) > 30
+    monkeypatch.setattr(splits, "MOST_STREAMED_BYTES", 100)
     with pytest.raises(ValueError, match="after 7 batches"):
-        data.split(stream(), None, 30, UNSET)
+        split(stream(), None, 30)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,3 @@
-import dataclasses
 import gzip
 import hashlib
 import threading
@@ -8,8 +7,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from curvopt.bench import datasets
 from curvopt.bench.errors import BenchError
+from curvopt.bench.problems import datasets
 
 CONTENT = bytes([0, 0, 8, 2, 0, 0, 0, 2, 0, 0, 0, 3, *range(6)])
 PACKED = gzip.compress(CONTENT, mtime=0)
@@ -35,7 +34,7 @@ def served(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}/x.gz"
-        yield dataclasses.replace(SOURCE, url=url), tmp_path / "x.gz"
+        yield SOURCE._replace(url=url), tmp_path / "x.gz"
         server.shutdown()
 
 
@@ -45,8 +44,8 @@ def served(tmp_path, monkeypatch):
 def test_reads_from_a_folder(tmp_path, name, content):
     (tmp_path / "set").mkdir()
     (tmp_path / name).write_bytes(content)
-    arrays = datasets.images({"x": SOURCE}, [tmp_path / "absent", tmp_path])
-    np.testing.assert_array_equal(arrays["x"], [[0, 1, 2], [3, 4, 5]])
+    array = datasets.read_idx(SOURCE, [tmp_path / "absent", tmp_path])
+    np.testing.assert_array_equal(array, [[0, 1, 2], [3, 4, 5]])
 
 
 def test_a_named_folder_is_never_filled_by_download(served, tmp_path):
@@ -89,11 +88,9 @@ def test_a_failed_download_names_the_way_out(served):
 
 
 def test_real_mnist(data_folders):
-    arrays = datasets.images(
-        datasets.MNIST, data_folders(datasets.MNIST["test_labels"])
-    )
-    assert arrays["train_images"].shape == (60_000, 28, 28)
-    assert list(arrays["test_labels"][:5]) == [7, 2, 1, 0, 4]
+    folders = data_folders(datasets.MNIST[-1])
+    assert datasets.read_idx(datasets.MNIST[0], folders).shape == (60_000, 28, 28)
+    assert list(datasets.read_idx(datasets.MNIST[-1], folders)[:5]) == [7, 2, 1, 0, 4]
 
 
 def test_another_data_sets_file_of_the_same_name_is_passed_over(tmp_path):

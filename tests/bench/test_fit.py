@@ -1,22 +1,28 @@
 import dataclasses
+import json
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from curvopt.bench import functions
-from curvopt.bench.fitting import pinns, real_data, solvers
-from curvopt.bench.fitting.race import Fit, Race
+from curvopt.bench import cli
+from curvopt.bench.baselines import solvers
+from curvopt.bench.problems import convex, functions, pinns
+from curvopt.bench.racing.contestants import QUASI_NEWTON
+from curvopt.bench.racing.problem import fit_problem
+from curvopt.bench.racing.runner import Runner
+from curvopt.bench.racing.trial import Trial
 from curvopt.bench.suites import fit
 from tests.bench.test_commands import rows
 
 pytestmark = pytest.mark.usefixtures("x64")
-VALLEY = dataclasses.replace(functions.rosenbrock(), steps=300)
+VALLEY = fit_problem(
+    "rosenbrock", functions.rosenbrock().init, functions.rosenbrock().metrics, 300
+)
 
 
-@pytest.mark.parametrize("solver", solvers.FIELD, ids=lambda solver: solver.name)
+@pytest.mark.parametrize("solver", fit.FIELD, ids=lambda solver: solver.name)
 def test_every_evaluation_is_counted(solver):
     calls = []
 
@@ -24,20 +30,20 @@ def test_every_evaluation_is_counted(solver):
         jax.debug.callback(lambda: calls.append(1))
         return VALLEY.metrics(x, data)
 
-    solve = solver.prepare(dataclasses.replace(VALLEY, metrics=metrics))
-    losses, answer = solve(jnp.array([-1.2, 1.0]), 25, 0.01)
+    loop = solver.loop(dataclasses.replace(VALLEY, metrics=metrics), solver)
+    [run] = loop(0.01, 25, 0)
     jax.effects_barrier()
-    assert 25 <= len(losses) == len(calls)
-    assert VALLEY.loss(answer, None) < 10
+    assert 25 <= len(run.losses) == len(calls)
+    assert VALLEY.loss(run.answer, None) < 10
 
 
 def test_evaluations_to_a_target():
-    run = Fit([(1, 9.0), (4, 2.0), (7, 1.0)], {})
-    assert [run.evaluations_to(t) for t in (2.0, 1.5, 0.5)] == [4, 7, math.inf]
+    run = Trial(0, [(1, 9.0), (4, 2.0), (7, 1.0)], None, {})
+    assert [run.first_at(t) for t in (2.0, 1.5, 0.5)] == [4, 7, math.inf]
 
 
 def test_the_tables(report, monkeypatch):
-    field = (solvers.OURS[0], solvers.LBFGSB, solvers.ADAM)
+    field = (QUASI_NEWTON, solvers.LBFGSB, solvers.ADAM)
     monkeypatch.setattr(fit, "FIELD", field)
     fit.regressions(report, [VALLEY])
     ours, theirs, adam = (
@@ -65,16 +71,40 @@ def test_the_burgers_reference_solves_the_equation():
     np.testing.assert_allclose(pinns.burgers_exact(x, 0 * t), -np.sin(np.pi * x))
 
 
-def test_a_pinn_ends_far_more_accurate_than_with_lbfgsb(tmp_path):
-    race = Race(dataclasses.replace(pinns.poisson("p", (12, 12)), steps=1000), tmp_path)
+def test_a_pinn_ends_far_more_accurate_than_with_lbfgsb(report):
+    runner = Runner(
+        dataclasses.replace(pinns.poisson("p", (12, 12)), steps=1000), report, None
+    )
     ours, theirs = (
-        race.fit(s).answer["error"] for s in (solvers.OURS[0], solvers.LBFGSB)
+        runner.trial(s, 0, 0).held_out["test"]["error"]
+        for s in (QUASI_NEWTON, solvers.LBFGSB)
     )
     assert ours < theirs / 10 < 0.01
 
 
-def test_an_unscaled_regression_takes_a_tenth_of_the_evaluations(tmp_path):
-    race = Race(real_data.regressions()[0], tmp_path)
-    theirs = race.fit(solvers.LBFGSB)
-    ours = race.fit(solvers.OURS[0]).evaluations_to(theirs.lowest + 1e-6)
-    assert ours < theirs.evaluations_to(theirs.lowest + 1e-6) / 10
+def test_an_unscaled_regression_takes_a_tenth_of_the_evaluations(report):
+    runner = Runner(convex.regressions()[0], report, None)
+    theirs = runner.trial(solvers.LBFGSB, 0, 0)
+    ours = runner.trial(QUASI_NEWTON, 0, 0).first_at(theirs.lowest + 1e-6)
+    assert ours < theirs.first_at(theirs.lowest + 1e-6) / 10
+
+
+def test_the_command_runs_in_float64_on_the_budget_given(tmp_path, monkeypatch):
+    jax.config.update("jax_enable_x64", False)
+    monkeypatch.setattr(fit, "FIELD", [solvers.LBFGSB])
+    monkeypatch.setattr(convex, "regressions", lambda: [VALLEY])
+    cli.main(
+        ["bench", "fit", "regressions", "--evaluations", "5", "--out", str(tmp_path)]
+    )
+    records = json.loads((tmp_path / "rosenbrock.json").read_text())["records"]
+    assert records["start"] == pytest.approx(24.2, rel=1e-12)
+    assert records["SciPy L-BFGS-B, rate 0, seed 0"]["curve"][-1][0] == 5
+
+
+def test_only_the_named_problems_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(fit, "FIELD", [solvers.LBFGSB])
+    command = ["bench", "fit", "regressions", "--out", str(tmp_path), "--problem"]
+    with pytest.raises(SystemExit, match="--problem must name"):
+        cli.main([*command, "poisson"])
+    cli.main([*command, "diabetes-linear"])
+    assert [path.stem for path in tmp_path.glob("*.json")] == ["diabetes-linear"]

@@ -1,19 +1,18 @@
 import dataclasses
 import math
-import shutil
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from curvopt.bench import results
 from curvopt.bench.errors import BenchError
-from curvopt.bench.problem import Contestant, Problem, warmup_then_decay
-from curvopt.bench.report import loss_curves, median_and_range, panels
-from curvopt.bench.runner import Runner, Trial
-from curvopt.bench.tuning import Search, best_rate
+from curvopt.bench.racing import tuning
+from curvopt.bench.racing.problem import Contestant, Problem
+from curvopt.bench.racing.runner import Runner
+from curvopt.bench.racing.tuning import Search
+from curvopt.bench.reports import plots
+from curvopt.bench.reports.tables import median_and_range
 
 SGD = Contestant("plain", optax.sgd, 0.01)
 MEAN = Problem(
@@ -24,11 +23,18 @@ MEAN = Problem(
     train=jnp.ones(10),
     batch_size=3,
     held_out={"validation": jnp.full(2, 0.5), "test": jnp.ones(2)},
+    scheduled=False,
 )
 
 
 def make_runner(report, problem=MEAN):
-    return Runner(problem, report.out, report.progress)
+    return Runner(problem, report, report.out)
+
+
+def best_rate(*arguments, **options):
+    rate, bracketed = tuning.best_rate(*arguments, **options)
+    assert bracketed
+    return rate
 
 
 @pytest.mark.parametrize("optimum", [2e-4, 0.8, 30])
@@ -93,17 +99,17 @@ def test_tuning_gives_up_when_every_rate_diverges():
 
 def test_tuning_looks_at_validation_data_alone(report):
     # Eight steps leave x = 1 − (1 − rate)⁸, which validation wants at one half.
-    rate = make_runner(report).tune(SGD, Search(trials=10))
+    rate, _ = make_runner(report).tune(SGD, Search(trials=10))
     assert rate == pytest.approx(1 - 0.5 ** (1 / 8), rel=0.1)
 
 
 def test_the_schedule_is_set_for_the_runs_own_length(report):
-    runner = make_runner(report, dataclasses.replace(MEAN, schedule=warmup_then_decay))
+    runner = make_runner(report, dataclasses.replace(MEAN, scheduled=True))
     for steps in (20, 70):
         rates = 0.02 * np.interp(
             (np.arange(steps) + 0.5) / steps, [0, 0.05, 1], [0, 1, 0]
         )
-        (trial,) = runner.trials(SGD, 0.02, [0], steps)
+        trial = runner.trial(SGD, 0.02, 0, steps)
         assert trial.loss() == pytest.approx(np.prod(1 - rates) ** 2 / 2, rel=1e-4)
 
 
@@ -126,7 +132,8 @@ def test_finished_trials_are_recalled_diverged_ones_too(report):
     "content", [None, "{", "[1]", '{"format": 99}', '{"format": 1}']
 )
 def test_other_results_are_neither_mixed_in_nor_lost(report, content):
-    path = make_runner(report).results.path
+    make_runner(report).trial(SGD, 0.1, 0)
+    path = report.out / "mean.json"
     if content:
         path.write_text(content)
     before = path.read_text()
@@ -135,14 +142,13 @@ def test_other_results_are_neither_mixed_in_nor_lost(report, content):
     assert path.read_text() == before
 
 
-def test_a_stored_result_file_still_resumes(report, monkeypatch):
-    stored = shutil.copy(
-        Path(__file__).with_name("format-1.json"), report.out / "mean.json"
+def test_a_plain_functions_run_ends_inside_a_stretch(report):
+    bowl = Problem(
+        "bowl", lambda seed: 1.0, lambda x, _: {"loss": x**2 / 2}, 50, scheduled=False
     )
-    setup = results.load(stored)["setup"]
-    monkeypatch.setattr(results, "environment", lambda: setup)
-    (trial,) = make_runner(report).trials(Contestant("plain", None, 0.01), 0.5, [0])
-    assert trial.loss() == 0.5**17
+    trial = make_runner(report, bowl).trial(SGD, 0.5, 0, steps=7)
+    assert trial.curve == [[step, 0.25**step / 2] for step in range(7)]
+    assert trial.loss() == 0.25**7 / 2
 
 
 def test_names_stay_text(report, capsys):
@@ -150,8 +156,8 @@ def test_names_stay_text(report, capsys):
     report.table("table", "Title", [{"Optimizer": name}])
     assert name in capsys.readouterr().out
     assert r"\[red]a\|b" in (report.out / "table.md").read_text()
-    figure, axes = panels(1, 1)
-    loss_curves(axes[0, 0], name, {f"_{name}": [Trial(1, [(0, 1.0)], None, {})]})
+    figure, axes = plots.panels(1, 1)
+    plots.losses(axes[0, 0], name, {f"_{name}": [(0, 1.0)]})
     report.plot("plot", figure)
     assert axes[0, 0].get_legend().get_texts()[0].get_text() == f"_{name}"
 

@@ -5,11 +5,14 @@ import jax
 import numpy as np
 import pytest
 
-from curvopt.bench import cli, datasets, results, standings, trees, workloads
-from curvopt.bench.contestants import MUON
-from curvopt.bench.models import Transformer
-from curvopt.bench.runner import Runner
-from curvopt.bench.suites import scaling, sketch, train
+from curvopt.bench import cli
+from curvopt.bench.baselines.optimizers import MUON
+from curvopt.bench.problems import datasets, shapes, structured, workloads
+from curvopt.bench.problems.networks import Transformer
+from curvopt.bench.racing import results, standings
+from curvopt.bench.racing.contestants import named
+from curvopt.bench.racing.runner import Runner
+from curvopt.bench.suites import scaling, sketch
 from tests.bench.test_commands import rows
 
 
@@ -49,15 +52,24 @@ def test_steps_to_a_negative_target():
     assert found == pytest.approx(300)
 
 
-def test_the_race_reports_steps_to_adamws_loss(report):
+def test_the_race_reports_steps_to_adamws_loss(report, monkeypatch):
     problem = dataclasses.replace(workloads.digits(), steps=64)
-    train.run(report, [problem], ["roc"])
+    monkeypatch.setattr(workloads, "load", lambda *_: problem)
+    options = [
+        "--workload",
+        "mnist-mlp",
+        "--optimizer",
+        "roc",
+        "--out",
+        str(report.out),
+    ]
+    cli.main(["bench", "train", *options])
     table = rows(report.out / "digits.md")
     assert list(table) == ["AdamW", "ROC"]
     assert table["AdamW"][2] == "64"
     assert table["AdamW"][-1] == "1.00"
     assert (report.out / "train.png").exists()
-    train.sensitivity(report, [problem], ["roc"])
+    cli.main(["bench", "rates", *options])
     _, slow, tuned, _ = rows(report.out / "rates.md")["digits"]
     assert slow != tuned == table["ROC"][1]
 
@@ -65,16 +77,16 @@ def test_the_race_reports_steps_to_adamws_loss(report):
 @pytest.mark.parametrize(
     ("name", "source"),
     [
-        ("fashion-cnn", datasets.FASHION_MNIST["test_labels"]),
-        ("autoencoder", datasets.MNIST["test_labels"]),
+        ("fashion-cnn", datasets.FASHION_MNIST[-1]),
+        ("autoencoder", datasets.MNIST[-1]),
         ("transformer", datasets.SHAKESPEARE),
         ("recurrent", datasets.SHAKESPEARE),
     ],
 )
 @pytest.mark.slow
 def test_workloads_learn(report, data_folders, name, source):
-    problem = train.WORKLOADS[name](data_folders(source), "small")
-    (trial,) = Runner(problem, report.out, report.progress).trials(MUON, 0.01, [0], 40)
+    problem = workloads.load(name, data_folders(source))
+    trial = Runner(problem, report, None).trial(MUON, 0.01, 0, 40)
     assert trial.loss() < 0.75 * trial.curve[0][1]
 
 
@@ -90,7 +102,7 @@ def test_the_transformer_cannot_see_ahead():
     [("mlp", 109_386), ("resnet50", 25_557_032), ("gpt2", 124_439_808)],
 )
 def test_trees_have_their_models_sizes(name, parameters):
-    assert sum(map(math.prod, trees.TREES[name]())) == parameters
+    assert sum(map(math.prod, shapes.TREES[name]())) == parameters
 
 
 def test_step_measures_each_interface(tmp_path):
@@ -103,7 +115,7 @@ def test_step_measures_each_interface(tmp_path):
             str(tmp_path),
         ]
     )
-    records = results.load(tmp_path / "step.json")["records"]
+    records = results.load(tmp_path / "step.json", "")["records"]
     assert len(records) == 4
     for case, costs in records.items():
         assert costs["ROC"]["state_bytes"] / costs["Adam"][
@@ -113,25 +125,17 @@ def test_step_measures_each_interface(tmp_path):
     assert "(1.50)" in (tmp_path / "step.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize(
-    ("make", "rate"),
-    [
-        (sketch.sparse_embedding, 1.0),
-        (sketch.rank_one, 1.0),
-        (sketch.one_column, 0.003),
-    ],
-)
-def test_the_sketched_radius_is_close_in_training(make, rate):
-    errors = sketch.errors(dataclasses.replace(make(), steps=100), rate)
+@pytest.mark.parametrize(("index", "rate"), [(0, 1.0), (1, 1.0), (2, 0.003)])
+def test_the_sketched_radius_is_close_in_training(index, rate):
+    problem = dataclasses.replace(structured.problems()[index], steps=100)
+    errors = sketch.errors(problem, rate)
     assert 0 < np.percentile(errors, 95) < 0.1
 
 
 def test_element_granularity_takes_a_third_of_the_steps(report, monkeypatch):
     monkeypatch.setattr(scaling, "MOMENTA", (0.0, 0.7))
-    monkeypatch.setattr(
-        scaling, "BUILDERS", {k: scaling.BUILDERS[k] for k in ("ROC", "ROC element")}
-    )
-    scaling.run(report, ["separable"])
+    monkeypatch.setattr(scaling, "FIELD", named("roc", "roc-element"))
+    cli.main(["bench", "scaling", "--problem", "separable", "--out", str(report.out)])
     whole, element = (
         int(row[0].split()[0]) for row in rows(report.out / "scaling.md").values()
     )

@@ -8,7 +8,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import curvopt
-from curvopt.bench import trees
+from curvopt.bench.problems.shapes import TREES
 from curvopt.history.sketch import sketch
 from tests.helpers import random_tree, traffic, train
 
@@ -94,7 +94,7 @@ def test_small_leaves_stay_exact():
 
 @pytest.mark.parametrize("tree", ["resnet50", "gpt2"])
 def test_state_is_about_half_of_adams(tree):
-    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in trees.TREES[tree]()]
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in TREES[tree]()]
     ours, adams = (
         sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(tx.init, params)))
         for tx in (curvopt.roc(history="sketch"), optax.adam(0.1))

@@ -1,137 +1,165 @@
 """`curvopt bench fit`: evaluations and seconds to a target, on the full batch."""
 
+import dataclasses
+import itertools
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal, get_args
 
 import jax
-import optax
+from cyclopts.types import PositiveInt
 
-from curvopt.bench.fitting import Group, cutest, pinns, real_data
-from curvopt.bench.fitting.race import Race
-from curvopt.bench.fitting.solvers import FIELD, LBFGSB, OPTAX_LBFGS, SCIPY_BFGS, Solver
-from curvopt.bench.problem import Problem
-from curvopt.bench.report import Report, loss_curves, median_and_range, panels
-from curvopt.bench.results import Results
+from curvopt.bench.baselines.solvers import LBFGSB, OPTAX_LBFGS, SCIPY_SIZE, SOLVERS
+from curvopt.bench.errors import BenchError
+from curvopt.bench.problems import convex, cutest, pinns
+from curvopt.bench.racing.contestants import QUASI_NEWTON, WITHOUT_VALUE
+from curvopt.bench.racing.problem import Contestant, Problem, enable_x64
+from curvopt.bench.racing.results import NUMBER, Results
+from curvopt.bench.racing.runner import Runner
+from curvopt.bench.racing.trial import Trial
+from curvopt.bench.racing.tuning import Search
+from curvopt.bench.reports import plots
+from curvopt.bench.reports.report import Report
+from curvopt.bench.reports.tables import median_and_range
+from curvopt.bench.suites.options import Data, Out
 
-SEEDS = range(3)
-# Defaults were chosen on the CUTEst problems whose names sort before this.
-HELD_OUT_FROM = "M"
+Group = Literal["regressions", "pinns", "large", "cutest"]
+FIELD = QUASI_NEWTON, WITHOUT_VALUE, *SOLVERS
+# Many rates may end on the same loss, so the best need have no worse one beside it.
+SEARCH = Search(trials=5, ratio=10, score=lambda trial: (trial.lowest,), strict=False)
+SOLVED = 1e-6  # The share of the way from the best loss found to the start.
+HELD_OUT_FROM = "M"  # Defaults were chosen on the CUTEst names before this.
 
 
-def run(report: Report, names: Sequence[Group], folders: Sequence[Path]) -> None:
-    """Races every solver on the named groups of problems."""
+def fit(
+    *groups: Group,
+    problem: tuple[str, ...] = (),
+    evaluations: PositiveInt | None = None,
+    data: Data = (),
+    out: Out = Path("results/fit"),
+) -> None:
+    """quasi_newton beside SciPy, Optax, Optimistix and tuned Adam, on the full batch.
+
+    Args:
+      groups: Which problems to run. By default, all. "cutest" needs its own extra.
+      problem: Run only these, by their names in the tables. By default, all.
+      evaluations: The budget of a run, in place of each problem's own.
+    """
+
+    def chosen(problems: Iterable[Problem]) -> list[Problem]:
+        if not (kept := [p for p in problems if not problem or p.name in problem]):
+            raise BenchError("--problem must name a problem of each group that runs.")
+        return [dataclasses.replace(p, steps=evaluations or p.steps) for p in kept]
+
+    names = groups or get_args(Group)
     # Missing data should stop the command before any work is done.
-    large = [real_data.mnist_softmax(folders)] if "large" in names else []
-    with jax.enable_x64(True):
-        if "regressions" in names:
-            regressions(report, real_data.regressions())
-        if "pinns" in names:
-            networks = (
-                pinns.poisson("poisson", (20, 20)),
-                pinns.burgers("burgers", (20, 20, 20)),
-                pinns.poisson("poisson-wide", (32, 32, 32)),
-            )
-            timed(report, "pinns", networks, LBFGSB, SEEDS)
-    if large:
-        timed(report, "large", [*large, real_data.deblurring()], OPTAX_LBFGS, [0])
-    if "cutest" in names:
-        with jax.enable_x64(True):
-            chosen = Results(report.out / "cutest-gradient-seconds.json")
-            collection(report, cutest.problems(chosen))
+    large = [convex.mnist_softmax(data)] if "large" in names else []
+    with Report(out) as report:
+        with enable_x64(True):
+            if "regressions" in names:
+                regressions(report, chosen(convex.regressions()))
+            if "pinns" in names:
+                timed(report, "pinns", chosen(pinns.problems()), LBFGSB, range(3))
+        if large:
+            large.append(convex.deblurring())
+            timed(report, "large", chosen(large), OPTAX_LBFGS, [0])
+        if "cutest" in names:
+            with enable_x64(True):
+                choice = Results(out / "cutest-gradient-seconds.json")
+                collection(report, chosen(cutest.problems(choice)))
 
 
 def regressions(report: Report, problems: Sequence[Problem]) -> None:
     """Reports the evaluations that solve each problem."""
     rows = {solver: {"Solver": solver.name} for solver in FIELD}
     for problem in problems:
-        report.note(problem.name)
-        for solver, count in _evaluations(Race(problem, report.out, FIELD)).items():
+        runner = Runner(problem, report, report.out)
+        for solver, count in _to_solve(runner, FIELD).items():
             rows[solver][problem.name] = median_and_range([count], ".0f")
     title = f"Evaluations to solve; a dash is more than {problems[0].steps:,}"
     report.table("regressions", title, list(rows.values()))
 
 
 def timed(
-    report: Report,
-    name: str,
-    problems: Sequence[Problem],
-    baseline: Solver,
-    seeds: Sequence[int],
+    report: Report, name: str, problems: Sequence, baseline: Contestant, seeds: Sequence
 ) -> None:
     """Reports the evaluations and seconds to the baseline's final loss."""
-    figure, axes = panels(1, len(problems))
+    figure, axes = plots.panels(1, len(problems))
     for problem, panel in zip(problems, axes.flat, strict=True):
-        race, fits, rows = Race(problem, report.out, FIELD), {}, []
-        for solver in race.field:
-            report.note(f"{problem.name}: {solver.name}")
-            fits[solver] = [race.fit(solver, seed) for seed in seeds]
-        seconds = race.evaluation_seconds(max(problem.steps // 30, 30), rounds=3)
+        runner, rows = Runner(problem, report, report.out), []
+        fits = _fits(runner, FIELD, seeds)
+        # A thirtieth of the budget is timed, but enough to fill L-BFGS's history.
+        budget = min(max(problem.steps // 30, 30), problem.steps)
+        rates = {solver: runs[0].rate for solver, runs in fits.items()}
+        seconds = runner.step_seconds(rates, rounds=3, steps=budget)
         for solver, runs in fits.items():
             pairs = zip(runs, fits[baseline], strict=True)
-            counts = [run.evaluations_to(target.lowest) for run, target in pairs]
+            counts = [run.first_at(target.lowest) for run, target in pairs]
+            times = (count * seconds[solver.name] for count in counts)
             row = {
                 "Solver": solver.name,
                 "Evaluations": median_and_range(counts, ".0f"),
-                "Seconds": median_and_range(
-                    (n * seconds[solver] for n in counts), ".2f"
-                ),
+                "Seconds": median_and_range(times, ".2f"),
                 "Final loss": f"{statistics.median(r.lowest for r in runs):.6g}",
             }
-            if "error" in runs[0].answer:
-                errors = (run.answer["error"] or math.inf for run in runs)
+            if "error" in runs[0].held_out["test"]:
+                errors = (run.held_out["test"]["error"] or math.inf for run in runs)
                 row["Final error"] = median_and_range(errors, ".1e")
             rows.append(row)
-        report.table(
-            problem.name,
-            f"{problem.name}: {race.variables:,} parameters; to the loss of "
-            f"{baseline.name} after {problem.steps:,} evaluations",
-            rows,
+        title = (
+            f"{problem.name}: {runner.parameters:,} parameters; to the loss of "
+            f"{baseline.name} after {problem.steps:,} evaluations"
         )
-        loss_curves(panel, problem.name, {s.name: runs for s, runs in fits.items()})
-        panel.set(xlabel="evaluations", ylabel="lowest loss")
+        report.table(problem.name, title, rows)
+        curves = {solver.name: runs[0].curve for solver, runs in fits.items()}
+        plots.losses(panel, problem.name, curves, "evaluations", "lowest loss")
     report.plot(name, figure)
 
 
 def collection(report: Report, problems: Sequence[Problem]) -> None:
     """Reports how many problems each solver solves, and its gain over L-BFGS-B."""
     counts = {}
-    for problem in report.progress.track(problems, description="CUTEst"):
+    for problem in report.track(problems, description="CUTEst"):
+        runner = Runner(problem, report, report.out / "cutest")
         # On such cheap losses, the dense peers' own steps would take most of the time.
-        small = optax.tree.size(problem.init(0)) <= SCIPY_BFGS.most_variables
+        small = runner.parameters <= SCIPY_SIZE
         field = [s for s in FIELD if small or s.most_variables == math.inf]
-        counts[problem] = _evaluations(Race(problem, report.out / "cutest", field))
+        counts[problem] = _to_solve(runner, field)
         # Nothing compiled for this problem is of use for the next.
         jax.clear_caches()
-    groups: dict[str, Callable[[Problem], bool]] = {
-        "All": lambda problem: True,
-        f"Before {HELD_OUT_FROM}": lambda problem: problem.name < HELD_OUT_FROM,
-        f"From {HELD_OUT_FROM}": lambda problem: problem.name >= HELD_OUT_FROM,
-        "Run by all": lambda problem: len(counts[problem]) == len(FIELD),
+    groups = {
+        "All": problems,
+        f"Before {HELD_OUT_FROM}": [p for p in problems if p.name < HELD_OUT_FROM],
+        f"From {HELD_OUT_FROM}": [p for p in problems if p.name >= HELD_OUT_FROM],
+        "Run by all": [p for p in problems if len(counts[p]) == len(FIELD)],
     }
     rows = {solver: {"Solver": solver.name} for solver in FIELD}
-    for label, belongs in groups.items():
-        group = {problem: counts[problem] for problem in filter(belongs, problems)}
-        for solver, row in rows.items():
-            if group and all(solver in found for found in group.values()):
-                row[f"{label} ({len(group)})"] = _solved_and_gain(solver, group)
+    for (label, group), solver in itertools.product(groups.items(), FIELD):
+        if group and all(solver in counts[p] for p in group):
+            solved = sum(math.isfinite(counts[p][solver]) for p in group)
+            # A failure costs twice the budget.
+            gain = statistics.geometric_mean(
+                min(counts[p][LBFGSB], 2 * p.steps)
+                / min(counts[p][solver], 2 * p.steps)
+                for p in group
+            )
+            rows[solver][f"{label} ({len(group)})"] = f"{solved}, {gain:.2f}"
     title = "CUTEst: problems solved, and the gain over L-BFGS-B"
     report.table("cutest", title, list(rows.values()))
 
 
-def _evaluations(race: Race) -> dict[Solver, float]:
-    target = race.solved_at()
-    return {solver: race.fit(solver).evaluations_to(target) for solver in race.field}
+def _fits(
+    runner: Runner, field: Sequence, seeds: Sequence
+) -> dict[Contestant, list[Trial]]:
+    able = (solver for solver in field if runner.parameters <= solver.most_variables)
+    return {solver: runner.tuned(solver, SEARCH, seeds) for solver in able}
 
 
-def _solved_and_gain(
-    solver: Solver, group: Mapping[Problem, Mapping[Solver, float]]
-) -> str:
-    """The gain is a geometric mean, in which a failure costs twice the budget."""
-    solved = sum(math.isfinite(found[solver]) for found in group.values())
-    gain = statistics.geometric_mean(
-        min(found[LBFGSB], 2 * problem.steps) / min(found[solver], 2 * problem.steps)
-        for problem, found in group.items()
-    )
-    return f"{solved}, {gain:.2f}"
+def _to_solve(runner: Runner, field: Sequence[Contestant]) -> dict[Contestant, float]:
+    fits, initial = _fits(runner, field, [0]), runner.untrained("test", 0)["loss"]
+    start = runner.results.recall("start", lambda: initial, NUMBER | None)
+    best = min(run.lowest for [run] in fits.values())
+    target = -math.inf if start is None else best + SOLVED * (start - best)
+    return {solver: run.first_at(target) for solver, [run] in fits.items()}

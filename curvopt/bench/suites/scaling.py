@@ -1,70 +1,61 @@
 """`curvopt bench scaling`: ROC's granularities on badly scaled quadratics."""
 
 import dataclasses
+import functools
 import statistics
-from collections.abc import Sequence
-from functools import partial
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
-import jax
 import numpy as np
-import optax
 
-import curvopt
-from curvopt.bench import functions
-from curvopt.bench.problem import Contestant
-from curvopt.bench.report import Report, steps_taken
-from curvopt.bench.runner import Runner
-from curvopt.bench.tuning import Search
+from curvopt.bench.problems import functions
+from curvopt.bench.racing.contestants import named
+from curvopt.bench.racing.problem import Contestant, enable_x64
+from curvopt.bench.racing.runner import Runner
+from curvopt.bench.racing.tuning import Search
+from curvopt.bench.reports.report import Report
+from curvopt.bench.reports.tables import median_and_range
+from curvopt.bench.suites.options import Out
 
-Name = Literal["separable", "wide", "rotated"]
-# The least and greatest curvature, and whether the axes are rotated.
-PROBLEMS: dict[Name, tuple[float, float, bool]] = {
-    "separable": (0.1, 10, False),
-    "wide": (0.01, 100, False),
-    "rotated": (0.1, 10, True),
-}
-# Each takes the rate, and then the momentum.
-BUILDERS = {
-    "ROC": curvopt.roc,
-    "ROC leaf": partial(curvopt.roc, granularity="leaf"),
-    "ROC element": partial(curvopt.roc, granularity="element"),
-    "SGD+momentum": optax.sgd,
-    "Adam": optax.adam,
-}
+# The least and greatest curvature.
+RANGES = {"separable": (0.1, 10), "wide": (0.01, 100), "rotated": (0.1, 10)}
+Name: Any = Literal[*RANGES]
+FIELD = named("roc", "roc-leaf", "roc-element", "sgd", "adam")
 MOMENTA = 0.0, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98
 SEARCH = Search(trials=19, reach=6, ratio=2, seeds=(100, 101, 102))
 
 
-def run(report: Report, names: Sequence[Name]) -> None:
-    """Tunes each optimizer's rate and momentum, and reports five other starts."""
-    rows = {label: {"Optimizer": label} for label in BUILDERS}
-    with jax.enable_x64(True):
-        for name in names:
-            least, greatest, rotated = PROBLEMS[name]
-            curvatures = np.geomspace(least, greatest, 100)
-            problem = functions.quadratic(name, curvatures, rotated=rotated, leaves=5)
-            runner = Runner(
-                dataclasses.replace(problem, steps=2000), report.out, report.progress
+def scaling(
+    *, problem: tuple[Name, ...] = tuple(RANGES), out: Out = Path("results/scaling")
+) -> None:
+    """ROC's granularities on badly scaled quadratics, with rate and momentum tuned.
+
+    Args:
+      problem: Which quadratics to run.
+    """
+    rows = {contestant: {"Optimizer": contestant.name} for contestant in FIELD}
+    with Report(out) as report, enable_x64(True):
+        for name in problem:
+            curvatures = np.geomspace(*RANGES[name], num=100)
+            task = functions.quadratic(
+                name, curvatures, rotated=name == "rotated", leaves=5
             )
-            for label, row in rows.items():
-                report.note(f"{name}: {label}")
-                row[name] = _best(runner, label)
+            runner = Runner(dataclasses.replace(task, steps=2000), report, out)
+            for contestant, row in rows.items():
+                row[name] = _best(runner, contestant)
     title = "Steps to a loss below 1e-6: median and range of 5 starts"
     report.table("scaling", title, list(rows.values()))
 
 
-def _best(runner: Runner, label: str) -> str:
+def _best(runner: Runner, base: Contestant) -> str:
     def tuned(momentum: float) -> tuple:
-        contestant = Contestant(
-            f"{label}, μ = {momentum}",
-            lambda rate: BUILDERS[label](rate, momentum),
-            0.1,
-        )
-        rate = runner.tune(contestant, SEARCH)
-        scores = (t.score for t in runner.trials(contestant, rate, SEARCH.seeds))
-        return statistics.median_high(scores), momentum, rate, contestant
+        fixed = {"b1" if base.name == "Adam" else "momentum": momentum}
+        name = f"{base.name}, μ = {momentum}"
+        contestant = Contestant(name, functools.partial(base.build, **fixed), 0.1)
+        trials = runner.tuned(contestant, SEARCH, SEARCH.seeds)
+        score = statistics.median_high(trial.score for trial in trials)
+        return score, momentum, trials[0].rate, contestant
 
     _, momentum, rate, contestant = min(map(tuned, MOMENTA))
-    steps = steps_taken(runner.trials(contestant, rate, range(5)))
-    return f"{steps} at α = {rate:g}, μ = {momentum:g}"
+    steps = (trial.score[0] for trial in runner.trials(contestant, rate, range(5)))
+    return f"{median_and_range(steps, '.0f')} at α = {rate:g}, μ = {momentum:g}"

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import curvopt
-from curvopt.bench.functions import rosenbrock_function as rosenbrock
+from curvopt.bench.problems.functions import rosenbrock_function as rosenbrock
 
 CURVATURES = np.geomspace(1, 1e3, 12)
 ROTATION = np.linalg.qr(np.random.default_rng(0).standard_normal((12, 12)))[0]

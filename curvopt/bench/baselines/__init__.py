@@ -1,0 +1,1 @@
+"""Other libraries' optimizers, with their settings and the reason for each."""

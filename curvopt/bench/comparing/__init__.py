@@ -1,1 +1,0 @@
-"""`compare`: the benchmarks' race, on a user's own problem."""

@@ -1,0 +1,1 @@
+"""What the commands minimise: networks, data sets and test problems."""

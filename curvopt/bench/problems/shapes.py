@@ -1,0 +1,53 @@
+"""Parameter shapes of well-known models, for timing a step without the model."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal
+
+Shapes = Iterator[tuple[int, ...]]
+
+
+def _dense(*widths: int) -> Shapes:
+    for inputs, outputs in pairwise(widths):
+        yield from ((inputs, outputs), (outputs,))
+
+
+def _resnet50() -> Shapes:
+    def normed_convolution(side: int, inputs: int, outputs: int) -> Shapes:
+        yield from ((side, side, inputs, outputs), (outputs,), (outputs,))
+
+    channels = 64
+    yield from normed_convolution(7, 3, channels)
+    for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
+        yield from normed_convolution(1, channels, 4 * width)
+        for _ in range(blocks):
+            yield from normed_convolution(1, channels, width)
+            yield from normed_convolution(3, width, width)
+            yield from normed_convolution(1, width, 4 * width)
+            channels = 4 * width
+    yield from _dense(channels, 1000)
+
+
+def _gpt2() -> Shapes:
+    width = 768
+    norm = (width,), (width,)
+    yield from ((50257, width), (1024, width), *norm)
+    for _ in range(12):
+        yield from (*norm, *_dense(width, 3 * width), *_dense(width, width))
+        yield from (*norm, *_dense(width, 4 * width, width))
+
+
+def _tiny(leaves: int) -> Shapes:
+    for layer in range(leaves // 2):
+        yield from _dense(8, 4 + 2 * (layer % 5))
+
+
+TREES: dict[str, Callable[[], Shapes]] = {
+    "mlp": partial(_dense, 784, 128, 64, 10),
+    "resnet50": _resnet50,
+    "gpt2": _gpt2,
+    "leaves-250": partial(_tiny, 250),
+    "leaves-1000": partial(_tiny, 1000),
+}
+Name: Any = Literal[*TREES]

@@ -1,0 +1,1 @@
+"""The one harness: it runs, tunes, times and stores trials. `compare` calls it."""

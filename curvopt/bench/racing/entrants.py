@@ -1,0 +1,126 @@
+"""A user's optimizers, as contestants and as code."""
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+import curvopt
+from curvopt.bench.racing import contestants
+from curvopt.bench.racing.problem import Contestant
+from curvopt.core.trees import Tree, nodes_of
+
+_MODULES = {"curvopt": curvopt, "optax": optax, "optax.contrib": optax.contrib}
+_REMARKS = {
+    curvopt.QuasiNewtonState: "pass value=loss; end with curvopt.best_params",
+    optax.contrib.ScheduleFreeState: "end with optax.contrib.schedule_free_eval_params",
+}
+# Stands for the schedule in an optimizer's code.
+RATE = "\0"
+
+
+def remark(state: optax.OptState) -> str:
+    """A comment on what else a loop must do to repeat the run, if anything."""
+    nodes = nodes_of(state, *_REMARKS)
+    return f"  # {_REMARKS[type(nodes[0])]}" if nodes else ""
+
+
+def defaults(params: Tree, full_batch: bool) -> dict[str, Any]:
+    """AdamW, and those of ours that suit the problem."""
+    field: dict[str, Any] = {"AdamW": optax.adamw}
+    if full_batch:
+        field["quasi_newton"] = curvopt.quasi_newton
+    state = jax.eval_shape(curvopt.scale_by_kronecker().init, params)
+    if any(x.ndim for x in jax.tree.leaves((state.row_bases, state.column_bases))):
+        field["kronecker"] = curvopt.kronecker
+    return field | {"ROC": curvopt.roc, "AngularGrad": curvopt.angulargrad}
+
+
+def entrants(optimizers: Any) -> dict[Contestant, str]:
+    """The contestants in a dict or a list, each with the line that builds it."""
+    if isinstance(optimizers, Mapping):
+        named = [(str(key), key, value) for key, value in optimizers.items()]
+    elif isinstance(optimizers, (list, tuple)) and not _is_built(optimizers):
+        named = [(_name(value, i), i, value) for i, value in enumerate(optimizers)]
+    else:
+        raise TypeError(
+            "`optimizers` must be a dict or a list, such as "
+            "[optax.adamw, curvopt.kronecker]."
+        )
+    names = [name for name, *_ in named]
+    if not names:
+        raise ValueError("`optimizers` is empty. Leave it out to get the default ones.")
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise ValueError(
+            f"`optimizers` has {repeated.pop()!r} twice. Name each one, in a dict."
+        )
+    return dict(_entrant(name, value, f"optimizers[{k!r}]") for name, k, value in named)
+
+
+def _entrant(name: str, value: Any, reference: str) -> tuple[Contestant, str]:
+    if _is_built(value):
+        return Contestant(name, lambda _: value), f"tx = {reference}"
+    tuned = _accepts(value, 1.0)
+    if not tuned and not _accepts(value):
+        raise TypeError(
+            f"`{reference}` must be an Optax transformation, or a function that makes "
+            f"one from a learning rate alone; got {value!r}. Fix its other arguments "
+            "with functools.partial."
+        )
+
+    def build(rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+        tx = value(rate) if tuned else value()
+        if not _is_built(tx):
+            raise TypeError(f"`{reference}` must make a transformation; got {tx!r}.")
+        return tx
+
+    function, keywords = _spelling(value) or (reference, [])
+    arguments = ", ".join([RATE] * tuned + keywords)
+    rate = contestants.start_rate(value) if tuned else None
+    return Contestant(name, build, rate), f"tx = {function}({arguments})"
+
+
+def _is_built(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def _accepts(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _name(value: Any, index: int) -> str:
+    if spelling := _spelling(value):
+        function, keywords = spelling
+        return ", ".join([function.rpartition(".")[2], *keywords])
+    return f"optimizers[{index}]"
+
+
+def _spelling(value: Any) -> tuple[str, list[str]] | None:
+    """The function's name and its fixed keywords, if they can be written as code."""
+    keywords = {}
+    if isinstance(value, functools.partial) and not value.args:
+        value, keywords = value.func, value.keywords
+    name = getattr(value, "__name__", "")
+    if not name.isidentifier() or not all(map(_is_literal, keywords.values())):
+        return None
+    homes = [f"{at}." for at, m in _MODULES.items() if getattr(m, name, None) is value]
+    # A wrapper may have borrowed its name from the function inside.
+    if not homes and getattr(value, "__globals__", {}).get(name) is not value:
+        return None
+    name = "".join(homes[:1]) + name
+    return name, [f"{key}={fixed!r}" for key, fixed in keywords.items()]
+
+
+def _is_literal(value: Any) -> bool:
+    with contextlib.suppress(ValueError, SyntaxError):
+        return bool(ast.literal_eval(repr(value)) == value)
+    return False

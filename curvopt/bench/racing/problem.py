@@ -1,0 +1,113 @@
+"""What is raced: a problem, and the optimizers that contest it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.experimental
+import numpy as np
+
+from curvopt.core.trees import Tree
+
+Metrics = Mapping[str, jax.Array]
+# JAX 0.7 has it only as an experiment, and later versions only at the top.
+enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
+
+
+class Batches(tuple):
+    """Ready-made batches, which may differ in shape. One alone is the full batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A loss to minimise.
+
+    Attributes:
+      name: Names its trials and its result file.
+      init: Makes the initial params from a seed.
+      metrics: Maps params and a batch to scalars. "loss" is the one minimised.
+      steps: The length of a run.
+      train: Arrays with examples along the first axis, `Batches`, or None for a
+        plain function.
+      batch_size: Examples in a step. Each of `Batches` counts as one.
+      held_out: The "validation" and "test" data: one batch each, or `Batches`.
+      scheduled: Whether the rate warms up and decays, or else is constant.
+      tolerance: If set, a run ends at the first loss below it.
+      is_fit: Whether `steps` counts evaluations on all of `train`, a line search's
+        too. A fit is judged by its lowest loss.
+    """
+
+    name: str
+    init: Callable[[int], Tree]
+    metrics: Callable[[Tree, Any], Metrics]
+    steps: int
+    train: Tree = None
+    batch_size: int = 0
+    held_out: Mapping[str, Tree] = field(
+        default_factory=lambda: {"validation": None, "test": None}
+    )
+    scheduled: bool = True
+    tolerance: float | None = None
+    is_fit: bool = False
+
+    def loss(self, params: Tree, batch: Any) -> jax.Array:
+        """The metric that is minimised."""
+        return self.metrics(params, batch)["loss"]
+
+    @property
+    def examples(self) -> int:
+        """The size of the training set."""
+        ready_made = isinstance(self.train, Batches)
+        return len(self.train if ready_made else jax.tree.leaves(self.train)[0])
+
+    @property
+    def noisy(self) -> bool:
+        """Whether a step sees only part of the training set."""
+        return self.train is not None and self.batch_size < self.examples
+
+    @property
+    def epoch_steps(self) -> int:
+        """Whole batches in one pass over the training set."""
+        return self.examples // self.batch_size
+
+    def order(self, seed: int, steps: int) -> np.ndarray:
+        """Each step's example indices, shuffled anew for each epoch."""
+        if self.train is None:
+            return np.zeros((steps, 0), np.int32)
+        rng = np.random.default_rng(seed)
+        epochs = [
+            rng.permutation(self.examples)[: self.epoch_steps * self.batch_size]
+            for _ in range(math.ceil(steps / self.epoch_steps))
+        ]
+        return np.reshape(epochs, (-1, self.batch_size))[:steps].astype(np.int32)
+
+
+def fit_problem(
+    name: str, init: Callable, metrics: Callable, evaluations: int, data: Tree = None
+) -> Problem:
+    """A full-batch fit, which is tested on the data that it minimises."""
+    data = jax.device_put(data)
+    return Problem(
+        name, init, metrics, evaluations, data, 0, {"test": data}, is_fit=True
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Contestant:
+    """An optimizer with all but its learning rate fixed.
+
+    Attributes:
+      name: Its label in tables, plots and result files.
+      build: Makes the optimizer from a rate or a schedule.
+      rate: Where tuning starts, or None if `build` ignores the rate.
+      loop: Makes the `Loop` that runs it on a problem, if not the training loop.
+      most_variables: Past this size its steps take too long to run.
+    """
+
+    name: str
+    build: Callable[[Any], Any]
+    rate: float | None = None
+    loop: Callable[[Problem, "Contestant"], Any] | None = None
+    most_variables: float = math.inf

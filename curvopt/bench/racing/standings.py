@@ -1,0 +1,154 @@
+"""Each tuned contestant's steps and seconds to the baseline's loss."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from curvopt.bench.racing.problem import Contestant
+from curvopt.bench.racing.runner import Runner
+from curvopt.bench.racing.trial import Trial
+from curvopt.bench.racing.tuning import Search
+from curvopt.bench.reports.tables import median_and_range
+
+LONGEST = 2  # The longest run, as a multiple of the baseline's.
+# A full-batch loss can fall by orders of magnitude between two lengths.
+_FULL_BATCH_BISECTIONS = 3
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one optimizer did.
+
+    Attributes:
+      name: Its label.
+      rate: Its tuned peak rate, or None if it had none to tune.
+      bracketed: Whether worse rates were found on both sides of that one.
+      trials: Its run at that rate, for each seed.
+      steps: For each seed, the steps to the baseline's loss, or infinity.
+      step_seconds: The time of a whole training step, without compilation.
+    """
+
+    name: str
+    rate: float | None
+    bracketed: bool
+    trials: list[Trial]
+    steps: list[float]
+    step_seconds: float
+
+    @property
+    def loss(self) -> float:
+        """The median final loss, which is infinite if most runs diverged."""
+        return statistics.median(trial.loss() for trial in self.trials)
+
+    @property
+    def seconds(self) -> float:
+        """The median time to the baseline's loss."""
+        return statistics.median(self.steps) * self.step_seconds
+
+    @property
+    def stable(self) -> bool:
+        """Whether every run ended on a finite loss."""
+        return _stable(self.trials)
+
+
+def measure(
+    runner: Runner, field: Sequence[Contestant], search: Search, seeds: Sequence[int]
+) -> list[Standing]:
+    """Tunes and races the field. The first that does not diverge is the baseline."""
+    problem, length, found = runner.problem, runner.problem.steps, []
+    rates: dict[Contestant, float] = {}
+    targets: dict[int, float] = {}
+
+    def steps_needed(entry: Contestant, seed: int) -> float:
+        run = functools.partial(runner.trial, entry, rates[entry], seed)
+        more = 0 if problem.noisy else _FULL_BATCH_BISECTIONS
+        return steps_to_target(lambda n: run(n).loss(), targets[seed], length, more)
+
+    for place, entry in enumerate(field, 1):
+        runner.report.note(f"{problem.name}: {entry.name} ({place} of {len(field)})")
+        rates[entry], bracketed = runner.tune(entry, replace(search, strict=False))
+        trials = runner.trials(entry, rates[entry], seeds)
+        if not targets and _stable(trials):
+            for trial, seed in zip(trials, seeds, strict=True):
+                untrained = runner.untrained("test", seed)["loss"]
+                targets[seed] = _target(trial.loss(), untrained)
+        steps = [steps_needed(entry, seed) if targets else math.inf for seed in seeds]
+        rate = entry.rate and rates[entry]
+        found.append(Standing(entry.name, rate, bracketed, trials, steps, math.nan))
+    seconds = runner.step_seconds(rates, rounds=7)
+    return [replace(s, step_seconds=seconds[s.name]) for s in found]
+
+
+def baseline(standings: Sequence[Standing]) -> Standing:
+    """The one whose loss is the target."""
+    return next((standing for standing in standings if standing.stable), standings[0])
+
+
+def rows(standings: Sequence[Standing], steps: int, loss: str) -> list[dict[str, str]]:
+    """A table of medians and ranges. `loss` is that column's heading."""
+    base, never = baseline(standings), f"> {LONGEST * steps}"
+    losses = [s.loss for s in standings if math.isfinite(s.loss)] or [0.0]
+    # A loss with a large constant in it differs only in later digits.
+    spec = "#.7g" if math.isclose(min(losses), max(losses), rel_tol=2e-3) else "#.4g"
+    return [
+        {
+            "Optimizer": s.name,
+            "Rate": _rate(s),
+            loss: median_and_range((t.loss() for t in s.trials), spec, "diverged"),
+            f"Steps to {base.name}'s": median_and_range(s.steps, ".0f", never),
+            "Seconds": median_and_range((n * s.step_seconds for n in s.steps), ".3g"),
+            f"Step time ÷ {base.name}'s": f"{s.step_seconds / base.step_seconds:.2f}",
+        }
+        for s in standings
+    ]
+
+
+def steps_to_target(
+    loss_after: Callable[[int], float], target: float, steps: int, bisections: int = 0
+) -> float:
+    """The length of a run that just reaches `target`, or infinity past `LONGEST`.
+
+    A run cut short misses its schedule's decay, so whole runs are halved or doubled
+    until two lie on either side of the target, and their gap may then be bisected.
+    Across it, the loss is taken as linear in the log of the length, or its log is if
+    it is positive.
+    """
+    enough = steps
+    # Where long runs overfit, a shorter one may be the one that gets there.
+    while enough > 1 and loss_after(enough) > max(target, loss_after(enough // 2)):
+        enough //= 2
+    if loss_after(enough) > target:
+        enough = LONGEST * steps
+        if loss_after(enough) > target:
+            return math.inf
+    while enough > 1 and loss_after(enough // 2) <= target:
+        enough //= 2
+    if not (shorter := enough // 2):
+        return enough
+    for _ in range(bisections):
+        middle = (shorter + enough) // 2
+        reached = loss_after(middle) <= target
+        shorter, enough = (shorter, middle) if reached else (middle, enough)
+    below, above = loss_after(enough), loss_after(shorter)
+    if below > 0:
+        below, target, above = map(math.log, (below, target, above))
+    return enough * (shorter / enough) ** ((target - below) / (above - below))
+
+
+def _stable(trials: Sequence[Trial]) -> bool:
+    return all(math.isfinite(trial.loss()) for trial in trials)
+
+
+def _target(loss: float, untrained: float) -> float:
+    """A shade above the baseline's loss, so that rounding decides nothing."""
+    gain = untrained - loss
+    # A fourth digit, the loss's own rounding, and that of a residual near zero.
+    return loss + max(1e-4 * min(abs(loss), gain), 1e-6 * abs(loss), 1e-12 * gain)
+
+
+def _rate(standing: Standing) -> str:
+    if standing.rate is None:
+        return "not tuned"
+    return f"{standing.rate:g}" if standing.bracketed else "no clear best"
