@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from curvopt.core.trees import Tree
+from curvopt.core.trees import Tree, with_leaves
 
 
 def cast(leaf: Any, dtype: Any) -> jax.Array:
@@ -65,5 +65,6 @@ def map_coordinates(rule: Callable[..., Any], *trees: Tree, results: int = 1) ->
     mapped = jax.tree.map(jax.jit(on_leaf), *trees)
     if results == 1:
         return mapped
-    outer, inner = map(jax.tree.structure, (trees[0], (0,) * results))
-    return jax.tree.transpose(outer, inner, mapped)
+    # Unlike `jax.tree.transpose`, this takes a tree with no leaves.
+    found = jax.tree.leaves(mapped)
+    return tuple(with_leaves(trees[0], found[i::results]) for i in range(results))
