@@ -18,6 +18,8 @@ from curvopt.optimizers.roc.builders import roc, scale_by_roc
 from curvopt.optimizers.roc.by_element import ScaleByElementRocState
 from curvopt.optimizers.roc.by_norms import ScaleByRocState
 from curvopt.optimizers.track_curvature import TrackCurvatureState, track_curvature
+from curvopt.solvers.minimize import minimize
+from curvopt.solvers.result import Result, Status
 
 if TYPE_CHECKING:
     from curvopt import bench as bench
@@ -25,15 +27,18 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "QuasiNewtonState",
+    "Result",
     "ScaleByAngularGradState",
     "ScaleByElementRocState",
     "ScaleByKroneckerState",
     "ScaleByRocState",
+    "Status",
     "TrackCurvatureState",
     "angulargrad",
     "best_params",
     "diagnostics",
     "kronecker",
+    "minimize",
     "quasi_newton",
     "roc",
     "scale_by_angulargrad",

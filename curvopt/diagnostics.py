@@ -13,7 +13,7 @@ from curvopt.core.dtypes import map_coordinates
 from curvopt.core.trees import group_indices
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
-from curvopt.optimizers.quasi_newton.search import CONVERGED
+from curvopt.optimizers.quasi_newton.search import Phase
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc import rule as roc_rule
 from curvopt.optimizers.roc.by_element import ScaleByElementRocState
@@ -139,8 +139,10 @@ def _read_curvature(state: TrackCurvatureState, axis_name: Any) -> Scalars:
 
 def _read_quasi_newton(state: QuasiNewtonState, axis_name: Any) -> Scalars:
     search = state.step_search
+    phase = _array(search.phase)
     return {
-        "converged": _array(search.phase) == CONVERGED,
+        "converged": phase == Phase.CONVERGED,
+        "stopped": (phase >= Phase.CONVERGED) | (phase == Phase.NON_FINITE_START),
         "grad_norm": search.best_grad_norm,
         "rejections": search.rejections,
         "surprises": search.surprises,

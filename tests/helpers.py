@@ -39,11 +39,12 @@ def bowl_grads(params):
     return optax.tree.conj(jax.grad(bowl)(params))
 
 
-def stepper(tx, gradient=bowl_grads):
+def stepper(tx, gradient=bowl_grads, loss=bowl):
     """One training step, from (params, state) to (params, state)."""
+    tx = optax.with_extra_args_support(tx)
 
     def step(params, state):
-        updates, state = tx.update(gradient(params), state, params)
+        updates, state = tx.update(gradient(params), state, params, value=loss(params))
         return optax.apply_updates(params, updates), state
 
     return step
@@ -63,8 +64,9 @@ def train(tx, params, steps=5, gradient=bowl_grads):
 def feed(tx, pairs):
     """The updates for given (params, grads) pairs, and the last state."""
     state, all_updates = tx.init(pairs[0][0]), []
-    for params, grads in pairs:
-        updates, state = tx.update(grads, state, params)
+    tx = optax.with_extra_args_support(tx)
+    for step, (params, grads) in enumerate(pairs):
+        updates, state = tx.update(grads, state, params, value=-float(step))
         all_updates.append(updates)
     return all_updates, state
 

@@ -5,6 +5,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
 
 Tree = Any
 
@@ -18,6 +21,60 @@ def per_leaf(prefix: Tree, tree: Tree, is_entry: Callable[[Any], bool]) -> list:
     """For each leaf of `tree`, the entry of a tree prefix that covers it."""
     entries = jax.tree.broadcast(prefix, tree, is_leaf=is_entry)
     return jax.tree.structure(tree).flatten_up_to(entries)  # type: ignore[attr-defined]
+
+
+def arrays_per_leaf(name: str, prefix: Tree, tree: Tree, default: Any) -> list:
+    """For each leaf of `tree`, the array of a user's prefix that broadcasts to it.
+
+    None, or a key left out of a dict, stands for `default`. In the place of a leaf, a
+    list is an array.
+    """
+    leaves = jax.tree.leaves_with_path(tree)
+    kind = np.bool_ if isinstance(default, bool) else np.number
+    places = {path for path, _ in leaves}
+
+    def as_array(entry: Any) -> Any:
+        filled = jax.tree.map(
+            lambda x: default if x is None else x, entry, is_leaf=lambda x: x is None
+        )
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(filled))
+        array = (jnp if traced else np).asarray(filled)
+        if not jnp.issubdtype(array.dtype, kind):
+            raise TypeError(f"{entry!r} is no {kind.__name__}.")
+        return array
+
+    def spread(path: tuple, entry: Any, subtree: Tree) -> None:
+        found.extend([as_array(entry)] * len(jax.tree.leaves(subtree)))
+
+    found: list = []
+    try:
+        jax.tree.map_with_path(
+            spread,
+            _with_missing_keys(prefix, tree),
+            tree,
+            is_leaf=lambda path, node: node is None or path in places,
+            is_leaf_takes_path=True,
+        )
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"`{name}` must be None, a scalar, or a prefix of the params tree that "
+            f"holds those or arrays: {error}"
+        ) from error
+    for (path, leaf), array in zip(leaves, found, strict=True):
+        shape = np.shape(leaf)
+        sides = zip(array.shape[::-1], shape[::-1], strict=False)
+        if array.ndim > len(shape) or any(a not in (1, b) for a, b in sides):
+            raise ValueError(
+                f"`{name}` has shape {array.shape} for params{keystr(path)}, which has "
+                f"shape {shape}."
+            )
+    return found
+
+
+def _with_missing_keys(prefix: Tree, tree: Tree) -> Tree:
+    if not (isinstance(prefix, dict) and isinstance(tree, dict)):
+        return prefix
+    return prefix | {k: _with_missing_keys(prefix.get(k), v) for k, v in tree.items()}
 
 
 def nodes_of(tree: Tree, *kinds: type) -> list:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from curvopt.core import norms, sharding
-from curvopt.core.arithmetic import safe_sqrt
 from curvopt.core.dtypes import scalar_dtype
 from curvopt.core.trees import Tree
 
@@ -84,25 +83,25 @@ class Space:
         sums = [jnp.sum(term(*pieces)) for pieces in zip(*vectors, strict=True)]
         return norms.total(sums, self._axes)
 
+    def any(self, holds: Callable[..., jax.Array], *vectors: Vector) -> jax.Array:
+        """Whether an element-wise condition holds for some coordinate."""
+        return self.sum(lambda *x: holds(*x).astype(self.dtype), *vectors) > 0
+
     def dot(self, left: Vector, right: Vector) -> jax.Array:
         """The inner product."""
         return self.sum(jnp.multiply, left, right)
 
-    def norm(self, vector: Vector) -> jax.Array:
-        """The length, with a finite derivative at zero."""
-        square = self.dot(vector, vector)
-        return jnp.where(square == 0, 0, safe_sqrt(square))
-
     def dots(self, stack: Vector, vector: Vector) -> jax.Array:
         """The inner product of each stacked vector with `vector`."""
-        sums = [_contract(a, b, b.ndim) for a, b in zip(stack, vector, strict=True)]
+        sums = [contract(a, b, b.ndim) for a, b in zip(stack, vector, strict=True)]
         return norms.total(sums, self._axes)
 
 
 def combination(weights: jax.Array, stack: Vector) -> Vector:
     """The weighted sum of stacked vectors."""
-    return [_contract(weights, piece, 1) for piece in stack]
+    return [contract(weights, piece, 1) for piece in stack]
 
 
-def _contract(left: jax.Array, right: jax.Array, axes: int) -> jax.Array:
+def contract(left: jax.Array, right: jax.Array, axes: int) -> jax.Array:
+    """`jnp.tensordot`, in full precision."""
     return jnp.tensordot(left, right, axes, precision=jax.lax.Precision.HIGHEST)

@@ -30,7 +30,7 @@ def valley(point):
 )
 def test_converges_as_optax_requires_of_its_own(optimizer, loss, start):
     tx, start = optimizer(), tuple(map(jnp.array, start))
-    step = stepper(tx, jax.grad(loss))
+    step = stepper(tx, jax.grad(loss), loss)
     end, _ = jax.lax.fori_loop(
         0, 30_000, lambda _, c: step(*c), (start, tx.init(start))
     )
@@ -43,7 +43,7 @@ def test_any_place_in_a_chain(optimizer, params):
 
     def by_hand(params, state):
         grads = optax.tree.scale(2.0, bowl_grads(params))
-        updates, state = halved.update(grads, state, params)
+        updates, state = halved.update(grads, state, params, value=bowl(params))
         return optax.tree.add_scale(params, 0.5, updates), state
 
     expected, _ = repeat(jax.jit(by_hand), params, halved.init(params), 5)
@@ -51,6 +51,8 @@ def test_any_place_in_a_chain(optimizer, params):
 
 
 def test_masked_and_partitioned_groups_are_independent(optimizer, params):
+    if "search" in optimizer.traits:
+        pytest.skip("its groups share one loss, so each sees the others' steps")
     alone = {key: train(optimizer(), leaf)[0] for key, leaf in params.items()}
     masked = optax.masked(optimizer(), {"w": True, "b": False})
     close(train(masked, params)[0]["w"], alone["w"], atol=1e-5)
@@ -77,7 +79,7 @@ def test_apply_if_finite_leaves_the_state_untouched(optimizer, params):
     tx = optax.apply_if_finite(optimizer(), 3)
     params, state = train(tx, params)
     grads = bowl_grads(params) | {"b": jnp.full(8, jnp.nan)}
-    updates, after = jax.jit(tx.update)(grads, state, params)
+    updates, after = jax.jit(tx.update)(grads, state, params, value=1.0)
     chex.assert_trees_all_equal(after.inner_state, state.inner_state)
     assert not flat(updates).any()
 
@@ -106,7 +108,7 @@ def test_unknown_keywords_are_ignored(optimizer, params):
     tx = optimizer()
     arguments = bowl_grads(params), tx.init(params), params
     chex.assert_trees_all_equal(
-        tx.update(*arguments, what="ever"), tx.update(*arguments)
+        tx.update(*arguments, value=1.0, what="ever"), tx.update(*arguments, value=1.0)
     )
 
 
@@ -163,5 +165,5 @@ def test_params_may_hold_what_has_no_gradient(optimizer, params):
     # Equinox users pass the whole model, with its functions and integers.
     tx, arrays = optimizer(weight_decay=0.1), params | {"f": None, "n": None}
     arguments = bowl_grads(arrays), tx.init(arrays)
-    whole = tx.update(*arguments, params | {"f": jnp.tanh, "n": 3})
-    chex.assert_trees_all_equal(whole, tx.update(*arguments, arrays))
+    whole = tx.update(*arguments, params | {"f": jnp.tanh, "n": 3}, value=1.0)
+    chex.assert_trees_all_equal(whole, tx.update(*arguments, arrays, value=1.0))

@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import curvopt
+from curvopt.core import norms
 from tests.helpers import (
     bowl,
     bowl_grads,
@@ -86,14 +87,19 @@ def place(params, mesh, specs):
     return jax.device_put(params, {k: NamedSharding(mesh, s) for k, s in specs.items()})
 
 
-def whole_run(tx, **axes):
+def whole_run(tx, axis_name=None):
     """From params to trained params and diagnostics, in one traced function."""
 
+    def loss(params):
+        leaves, axes = jax.tree.leaves(params), norms.leaf_axes(axis_name, params)
+        wide = optax.tree.cast(leaves, float)
+        return norms.total(list(map(bowl, wide)), norms.splitting_axes(leaves, axes))
+
     def run(params):
-        step = stepper(tx, lambda p: jax.tree.map(bowl_grads, p))
+        step = stepper(tx, lambda p: jax.tree.map(bowl_grads, p), loss)
         start = params, tx.init(params)
         params, state = jax.lax.fori_loop(0, STEPS, lambda _, c: step(*c), start)
-        return params, curvopt.diagnostics(state, **axes)
+        return params, curvopt.diagnostics(state, axis_name=axis_name)
 
     return run
 
@@ -182,7 +188,7 @@ def test_one_model_on_each_device(optimizer):
     )
 
     def run(model):
-        return whole_run(tx)(model)[0]
+        return whole_run(tx, ())(model)[0]
 
     # Types cannot tell separate models from split ones, and factors refuse those.
     unchecked = {"check_vma": "factors" not in optimizer.traits}

@@ -22,11 +22,11 @@ def test_trees_that_do_not_match(optimizer, params, change, place):
     with pytest.raises(
         ValueError, match=rf"gradients and `params` do not match.*'{place}'"
     ):
-        tx.update(params, tx.init(params), other)
+        tx.update(params, tx.init(params), other, value=1.0)
     with pytest.raises(
         ValueError, match=rf"gradients and the state .*do not match.*'{place}'"
     ):
-        tx.update(params, tx.init(other), params)
+        tx.update(params, tx.init(other), params, value=1.0)
 
 
 def test_integer_params(optimizer, params):

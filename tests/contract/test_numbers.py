@@ -15,7 +15,9 @@ def test_a_mixed_tree_keeps_each_dtype(optimizer):
     params = {dtype: random_tree((3,), dtype=jnp.dtype(dtype)) for dtype in dtypes}
     tx = optimizer(0.05, weight_decay=0.01)
     trained, state = train(tx, params, 10)
-    chex.assert_trees_all_equal_dtypes(tx.update(params, state, trained)[0], params)
+    chex.assert_trees_all_equal_dtypes(
+        tx.update(params, state, trained, value=1.0)[0], params
+    )
     assert all(bowl(trained[dtype]) < bowl(params[dtype]) for dtype in dtypes)
 
 
@@ -77,13 +79,15 @@ def test_extreme_gradients_give_finite_updates(optimizer, params, dtype, eps):
         state = start
         for step, size in enumerate(sizes):
             grads = optax.tree.full_like(params, size)
-            updates, state = update(grads, state, optax.tree.scale(step, params))
+            updates, state = update(
+                grads, state, optax.tree.scale(step, params), value=-1.0 * step
+            )
             assert np.isfinite(flat(updates)).all(), (sizes, step)
 
 
 def test_a_gradient_unchanged_for_30000_steps(optimizer):
     tx, grads = optimizer(), jnp.array([0.0, 1e-20, 1.0, -1e3])
-    step = stepper(tx, lambda _: grads)
+    step = stepper(tx, lambda _: grads, grads.dot)
     start = jnp.zeros(4), tx.init(grads)
     end, _ = jax.lax.fori_loop(0, 30_000, lambda _, carry: step(*carry), start)
     assert np.isfinite(end).all()
@@ -97,7 +101,7 @@ def test_a_bad_gradient_shows(optimizer, params, bad):
     params, state = train(tx, params)
     grads = bowl_grads(params)
     grads["w"] = grads["w"].at[0, 0].set(bad)
-    updates, state = tx.update(grads, state, params)
+    updates, state = tx.update(grads, state, params, value=bowl(params))
     if "search" in optimizer.traits:
         assert np.isfinite(flat((updates, state))).all()
     else:
@@ -122,6 +126,6 @@ def test_counters_saturate(optimizer, params):
     tx, top = optimizer(), np.iinfo(np.int32).max
     params, state = train(tx, params)
     state = optax.tree.set(state, count=jnp.int32(top))
-    updates, state = tx.update(bowl_grads(params), state, params)
+    updates, state = tx.update(bowl_grads(params), state, params, value=bowl(params))
     assert {int(n) for _, n in optax.tree.get_all_with_path(state, "count")} == {top}
     assert np.isfinite(flat((updates, state))).all()

@@ -1,5 +1,7 @@
 """Params in Flax's boxes, whose axis names tell Flax how to shard the state."""
 
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -8,7 +10,7 @@ import pytest
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType
 
-from tests.helpers import bowl, flat, random_tree, train
+from tests.helpers import bowl, flat, random_tree, stepper, train
 
 pytestmark = pytest.mark.usefixtures("x64", "eight_devices")
 # Sketches and factors of these kernels have axes that the devices cannot share.
@@ -43,11 +45,15 @@ def test_linen(optimizer, params, mesh):
         return TrainState.create(apply_fn=None, params=boxed, tx=tx)
 
     shardings = nn.get_sharding(jax.eval_shape(create), mesh)
-    step = jax.jit(
-        lambda state: state.apply_gradients(grads=jax.grad(bowl)(state.params)),
-        in_shardings=(shardings,),
-        out_shardings=shardings,
-    )
+
+    @functools.partial(jax.jit, in_shardings=(shardings,), out_shardings=shardings)
+    def step(state):
+        if "search" not in optimizer.traits:
+            return state.apply_gradients(grads=jax.grad(bowl)(state.params))
+        # That method cannot forward `value`.
+        params, opt_state = stepper(tx)(state.params, state.opt_state)
+        return state.replace(params=params, opt_state=opt_state)
+
     state = jax.jit(create, out_shardings=shardings)()
     for _ in range(STEPS):
         state = jax.block_until_ready(step(state))
@@ -68,7 +74,8 @@ def test_nnx(optimizer, params, mesh):
 
     @nnx.jit
     def step(layer, trainer):
-        trainer.update(layer, nnx.grad(lambda layer: bowl(nnx.state(layer)))(layer))
+        value, grads = nnx.value_and_grad(lambda layer: bowl(nnx.state(layer)))(layer)
+        trainer.update(layer, grads, value=value)
 
     with jax.set_mesh(mesh):
         layer = Layer()

@@ -11,8 +11,8 @@ from jax import export
 from tests.helpers import bowl, bowl_grads, flat, random_tree, repeat, stepper, train
 
 
-def scanned(tx, params, steps=5, gradient=bowl_grads):
-    step = stepper(tx, gradient)
+def scanned(tx, params, steps=5, *objective):
+    step = stepper(tx, *objective)
     start = params, tx.init(params)
     return jax.lax.scan(lambda carry, _: (step(*carry), None), start, length=steps)[0]
 
@@ -58,7 +58,7 @@ def test_state_keeps_its_types(optimizer, params):
 
     assert types(jax.eval_shape(tx.init, params)) == types(state)
     assert types(jax.eval_shape(stepper(tx), params, state)[1]) == types(state)
-    assert types(tx.update(params, state, params)[1]) == types(state)
+    assert types(tx.update(params, state, params, value=1.0)[1]) == types(state)
 
 
 def test_it_can_be_debugged_without_jit(optimizer):
@@ -96,14 +96,14 @@ def test_eager_calls_stop_compiling(optimizer, params, injected, caplog):
 def test_no_buffer_is_shared(optimizer, params):
     tx, grads = optimizer(), bowl_grads(params)
     first = tx.init(params)
-    updates, second = tx.update(grads, first, params)
+    updates, second = tx.update(grads, first, params, value=1.0)
     for state in (first, second):
         leaves = jax.tree.leaves((params, grads, state))
         assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
-    expected = flat(tx.update(grads, second, params)[0])
+    expected = flat(tx.update(grads, second, params, value=0.0)[0])
     donating = jax.jit(tx.update, donate_argnums=(0, 1))
     chex.assert_trees_all_close(
-        flat(donating(grads, second, params)[0]), expected, atol=1e-6
+        flat(donating(grads, second, params, value=0.0)[0]), expected, atol=1e-6
     )
     assert np.isfinite(flat(updates)).all()
 
@@ -117,7 +117,10 @@ def test_meta_gradients_are_finite_even_without_eps(optimizer, params):
         def gradient(point):
             return jax.tree.map(lambda x: slope + bend * x, point)
 
-        return bowl(scanned(optimizer(rate, eps=0.0), start, 4, gradient)[0])
+        def loss(point):
+            return sum(jnp.sum(x * (slope + bend * x / 2)) for x in point.values())
+
+        return bowl(scanned(optimizer(rate, eps=0.0), start, 4, gradient, loss)[0])
 
     for slope, bend in [(0.0, 0.0), (1.0, 0.0), (0.0, 1.0)]:
         assert np.isfinite(flat(meta_gradient((0.01, params, slope, bend)))).all()
@@ -143,7 +146,7 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
     tx = optimizer(weight_decay=weight_decay)
 
     def step(params, state, grads):
-        return stepper(tx, lambda _: grads)(params, state)
+        return stepper(tx, lambda _: grads, lambda _: 1.0)(params, state)
 
     state = jax.eval_shape(tx.init, params)
     compiled = (

@@ -22,7 +22,16 @@ def run(*blocks):
     return scope
 
 
-@pytest.mark.parametrize("page", ["README", "compare", "diagnostics", "kronecker"])
+def test_the_readme_runs_after_the_changelogs_upgrade_step():
+    old = code(read(f"{MANUAL}/README.md"))
+    with pytest.raises(TypeError, match="needs `value`"):
+        run(old)
+    assert "update(grads, state, params, value=value)" in read("CHANGELOG.md")
+    scope = run(old.replace("state, params)", "state, params, value=loss(params))"))
+    assert scope["loss"](scope["params"]) < 1e-3
+
+
+@pytest.mark.parametrize("page", ["compare", "diagnostics", "kronecker"])
 def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = run(code(read(f"{MANUAL}/{page}.md")))

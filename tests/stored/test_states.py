@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
+import curvopt
 from tests.helpers import flat
 from tests.stored import states
 
@@ -69,7 +70,20 @@ def test_flax_and_orbax_fill_a_fresh_state_with_what_was_pickled(folder, pickled
         chex.assert_trees_all_equal(by_path(restored), by_path(pickled), strict=True)
 
 
-@pytest.mark.parametrize("name", states.CASES)
+@pytest.mark.parametrize("name", [n for n in states.CASES if "quasi_newton" in n])
+def test_a_search_carries_on_to_the_minimum(pickled, name):
+    """Its line search has changed since, so its path has too."""
+    before = pickled[name]["state"].step_search.best_value
+    soon = states.resumed(name, pickled[name], states.STEPS_AFTER)["state"]
+    assert soon.step_search.best_value <= before
+    assert soon.step_search.surprises == 0
+    assert soon.limited_model.pairs >= pickled[name]["state"].limited_model.pairs
+    end = states.resumed(name, pickled[name], 40)["state"]
+    assert curvopt.diagnostics(end)["quasi_newton/converged"]
+    assert flat(curvopt.best_params(end)) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", [n for n in states.CASES if "quasi_newton" not in n])
 def test_it_resumes_as_that_release_did(release, folder, pickled, name):
     expected = pickle.loads((folder / "later").read_bytes())[name]
     found = states.resumed(name, pickled[name], states.STEPS_AFTER)["params"]

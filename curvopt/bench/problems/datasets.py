@@ -53,6 +53,40 @@ SHAKESPEARE = Source(
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
     "6fb458f1232090904fb40fe944165e91",
 )
+_NIST_URL = "https://www.itl.nist.gov/div898/strd/nls/data/LINKS/DATA"
+_NIST_MD5S = {
+    "Bennett5": "e16e98ed134d6fe30962ffc0d4911b6d",
+    "BoxBOD": "912f0930140aba077d783fc3bcc22f50",
+    "Chwirut1": "80bfb927b7993390f0331c4cd001fb32",
+    "Chwirut2": "027ea9ba6b6df53cc295495df1345b3f",
+    "DanWood": "d82e29103306ad1a6c49b011c1a49c49",
+    "ENSO": "fa4995f29d2a2b46b312d95b00d7b125",
+    "Eckerle4": "be494e9d950e04212bbd19649e969e80",
+    "Gauss1": "872ccf0d668716d5e6b284151eef1f61",
+    "Gauss2": "cb90777c2c74be77e4435c1eef743e41",
+    "Gauss3": "94caacfe01043b8924f1ed165f6319e7",
+    "Hahn1": "25184241f1a1217da4517ac8f0bb6e17",
+    "Kirby2": "eb42054b0bb9ba92e7a1b5975cb983dd",
+    "Lanczos1": "e71a1202d0e8f589dab686d1f7303951",
+    "Lanczos2": "9b352a0d8e163047febddbb35e88bf58",
+    "Lanczos3": "f7bd0eef5db2889a452ab5e1cd240581",
+    "MGH09": "c388648e7d923d8aaa530479d7437b45",
+    "MGH10": "57a8b279c0cd774cb06d68a031c8db01",
+    "MGH17": "81f40e166c068279adb3d56f26871b5d",
+    "Misra1a": "64c218f4a72ff8bb148b3beeb2595d70",
+    "Misra1b": "ecd08c2c92b6e537f4aa8bcb49e87fb9",
+    "Misra1c": "df32da9ea5e51f16fc9928379065063c",
+    "Misra1d": "edcc81437cf6ea043d55c62bfbf2a578",
+    "Nelson": "3ba600db8beefb90b6fbc1dacb8a50b1",
+    "Rat42": "75be866f83f679a748b8dfe1781227b5",
+    "Rat43": "312200c8bd34acb6717399b3d90f0ca2",
+    "Roszman1": "20d4a364a2657b2f373e163ae85bcb3e",
+    "Thurber": "b7d1c57e06b2143c5ed9659d4605cf94",
+}
+NIST = {
+    name: Source(f"nist/{name}.dat", f"{_NIST_URL}/{name}.dat", md5)
+    for name, md5 in _NIST_MD5S.items()
+}
 
 
 def read(source: Source, folders: Sequence[Path]) -> bytes:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-import optax
-
 import curvopt
 from curvopt.bench.baselines.optimizers import ADAM, ADAMW, MUON, SGD
 from curvopt.bench.racing.fitter import fitter
@@ -36,12 +34,6 @@ NAMED = {
 Name: Any = Literal[*NAMED]
 
 QUASI_NEWTON = Contestant("quasi_newton", lambda _: curvopt.quasi_newton(), loop=fitter)
-# As a plain transformation, it is given no extra arguments.
-WITHOUT_VALUE = Contestant(
-    "quasi_newton, no value",
-    lambda _: optax.GradientTransformation(*curvopt.quasi_newton()),
-    loop=fitter,
-)
 
 
 def named(*names: str) -> list[Contestant]:

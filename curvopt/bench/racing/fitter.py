@@ -27,7 +27,7 @@ def optax_method(tx: Any, loss: Callable, params: Tree) -> tuple[Tree, Callable]
     def step(params: Tree, state: Tree) -> tuple:
         moved, value = optax_step(tx, loss, params, state)
         if isinstance(state, QuasiNewtonState):
-            return moved, value, 1, diagnostics(moved[1])["quasi_newton/converged"]
+            return moved, value, 1, diagnostics(moved[1])["quasi_newton/stopped"]
         return moved, value, 1, jnp.isnan(value)
 
     return tx.init(params), step

@@ -14,7 +14,7 @@ from cyclopts.types import PositiveInt
 from curvopt.bench.baselines.solvers import LBFGSB, OPTAX_LBFGS, SCIPY_SIZE, SOLVERS
 from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import convex, cutest, pinns
-from curvopt.bench.racing.contestants import QUASI_NEWTON, WITHOUT_VALUE
+from curvopt.bench.racing.contestants import QUASI_NEWTON
 from curvopt.bench.racing.problem import Contestant, Problem, enable_x64
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.racing.runner import Runner
@@ -26,7 +26,7 @@ from curvopt.bench.reports.tables import median_and_range
 from curvopt.bench.suites.options import Data, Out
 
 Group = Literal["regressions", "pinns", "large", "cutest"]
-FIELD = QUASI_NEWTON, WITHOUT_VALUE, *SOLVERS
+FIELD = QUASI_NEWTON, *SOLVERS
 # Many rates may end on the same loss, so the best need have no worse one beside it.
 SEARCH = Search(trials=5, ratio=10, score=lambda trial: (trial.lowest,), strict=False)
 SOLVED = 1e-6  # The share of the way from the best loss found to the start.

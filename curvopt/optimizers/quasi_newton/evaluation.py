@@ -1,12 +1,14 @@
-"""One evaluation, reduced to the scalars that the step search judges it by."""
+"""One evaluation, reduced to the scalars that the search judges it by."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from curvopt.core.branching import when
 from curvopt.core.trees import Tree
 from curvopt.core.vectors import Space, Vector
+from curvopt.optimizers.bounds import Box
 
 
 class Rounding(NamedTuple):
@@ -22,88 +24,116 @@ class Rounding(NamedTuple):
         return cls(max(float(i.eps) for i in infos), max(float(i.tiny) for i in infos))
 
 
+class Point(NamedTuple):
+    """Params, and the gradient there."""
+
+    x: Vector
+    g: Vector
+
+
 class Evaluation(NamedTuple):
-    """What one call shows, with s the step from the best point to its params.
+    """What one call shows, with s the step from the best point to its params x.
 
     Attributes:
-      value: The loss, or None.
+      value: The loss.
       value_eps: The relative rounding of the loss.
-      eps: The relative rounding of the params.
       finite: Whether the loss and the gradient g are.
-      moved: Whether the params are not where the last update put them.
-      at_best: Whether they are the best point.
-      grad_norm: ‖g‖.
-      grad_differs: Whether g is clearly not the best point's gradient.
+      outside: Whether x is outside the bounds.
+      moved: Whether x is not where the last update put it, or the bounds have moved.
+      at_best: Whether x is the best point, to rounding.
+      grad_norm: ‖g‖, for g projected by the bounds.
+      scaled_grad_norm: The same, weighted by the model's diagonal.
+      grad_change: The fall in the loss that the change in g alone would promise.
       slope_before: The best point's gradient times s.
       slope_after: g·s.
-      distance: ‖s‖.
-      size: ‖params‖.
-      sensitivity: How far the loss can change if each parameter changes by its size.
+      sensitivity: Σ|gᵢxᵢ| at the best point: the first-order change in the loss if
+        each parameter changed by its own size.
+      stiffness: Σ xᵢ² ∂²f/∂xᵢ², by the model's diagonal: the second-order change.
     """
 
-    value: jax.Array | None
+    value: jax.Array
     value_eps: float
-    eps: float
     finite: jax.Array
+    outside: jax.Array
     moved: jax.Array
     at_best: jax.Array
     grad_norm: jax.Array
-    grad_differs: jax.Array
+    scaled_grad_norm: jax.Array
+    grad_change: jax.Array
     slope_before: jax.Array
     slope_after: jax.Array
-    distance: jax.Array
-    size: jax.Array
     sensitivity: jax.Array
+    stiffness: jax.Array
 
 
 def measure(
     space: Space,
-    points: tuple[Vector, Vector, Vector],
-    grads: tuple[Vector, Vector],
-    value: jax.Array | None,
+    box: Box,
+    value: jax.Array,
+    points: tuple[Point, Point, Vector],
+    scale: tuple[Vector, jax.Array],
     rounding: Rounding,
+    trying: jax.Array,
 ) -> Evaluation:
     """Measures a call.
 
     Args:
       space: Of the vectors.
+      box: The bounds.
+      value: The loss at the params.
       points: The params, the best point, and where the params should be.
-      grads: The gradients at the first two.
-      value: The loss at the params, or None.
+      scale: The model's diagonal, and the unit of loss that it is in.
       rounding: Within which two points are the same.
+      trying: Whether a trial point was asked for.
     """
-    (x, best, aimed), (g, best_g) = points, grads
+    info, (diagonal, unit) = jnp.finfo(space.dtype), jax.lax.stop_gradient(scale)
+    (x, g), (best, best_g), aimed = points
     s = jax.tree.map(jnp.subtract, x, best)
-    info, share = jnp.finfo(space.dtype), 1 / max(space.size, 1)
+    slopes = space.dot(best_g, s), space.dot(g, s)
+    # The rest only decide between branches.
+    (x, g), (best, best_g), aimed = jax.lax.stop_gradient(points)
+    free, share = box.free_gradient(x, g), 0.5 / max(space.size, 1)
     # The gradient's squares could leave the range that the gradient itself is in.
-    typical = jax.lax.stop_gradient(space.sum(lambda g: jnp.abs(g) * (share / 2), g))
-    unit = jnp.where(typical > 0, jnp.clip(typical, info.tiny, 1 / info.tiny), 1)
-    norm = jnp.minimum(unit * space.norm(jax.tree.map(lambda g: g / unit, g)), info.max)
-    change = space.sum(lambda g, old: jnp.abs(g - old) * (share / 2), g, best_g)
-    finite, value_eps = jnp.isfinite(typical), float(info.eps)
-    if value is not None:
-        value_eps = max(value_eps, Rounding.of(value).eps)
-        value = value.astype(space.dtype)
-        finite &= jnp.isfinite(value)
+    mean = space.sum(lambda g, free: jnp.abs(free) * share + 0 * g, g, free)
+    typical = jnp.where(mean > 0, jnp.clip(mean, info.tiny, 1 / info.tiny), 1)
+    norm = typical * jnp.sqrt(space.sum(lambda g: (g / typical) ** 2, free))
+
+    def promised(d: jax.Array, g: jax.Array) -> jax.Array:
+        return d * (g / unit) * (g / unit)
 
     def apart(x: jax.Array, point: jax.Array, best: jax.Array) -> jax.Array:
         # The way to a point may have led from a trial 100 times as far out.
-        scale = jnp.abs(point) + 100 * jnp.abs(point - best)
-        allowed = 4 * (rounding.eps * scale + rounding.tiny)
-        return (jnp.abs(x - point) > allowed).astype(x.dtype)
+        size = jnp.abs(point) + 100 * jnp.abs(point - best)
+        return jnp.abs(x - point) > 4 * (rounding.eps * size + rounding.tiny)
 
+    def infeasible(point: Vector) -> jax.Array:
+        if not box.bounded:
+            return jnp.array(False)
+        return space.any(jnp.not_equal, point, box.project(point))
+
+    stiffness = space.sum(lambda d, x: jnp.where(d > 0, x * (x / d), 0), diagonal, best)
+
+    def against_best() -> tuple[jax.Array, jax.Array]:
+        change = space.sum(lambda d, a, b: promised(d, a - b), diagonal, g, best_g)
+        return ~space.any(apart, x, best, best), unit * change
+
+    # A trial downhill is judged without these, which spares two passes over memory.
+    downhill = trying & (slopes[0] < 0)
+    at_best, grad_change = when(~downhill, against_best, lambda: (~downhill, 0 * unit))
     return Evaluation(
-        value=value,
-        value_eps=value_eps,
-        eps=rounding.eps,
-        finite=finite,
-        moved=space.sum(apart, x, aimed, best) > 0,
-        at_best=space.sum(apart, x, best, best) == 0,
-        grad_norm=norm,
-        grad_differs=change > 1e-3 * typical,
-        slope_before=space.dot(best_g, s),
-        slope_after=space.dot(g, s),
-        distance=space.norm(s),
-        size=space.norm(x),
+        value=value.astype(space.dtype),
+        value_eps=max(float(info.eps), Rounding.of(value).eps),
+        finite=jnp.isfinite(mean) & jnp.isfinite(value.astype(space.dtype)),
+        outside=infeasible(x),
+        moved=space.any(apart, x, aimed, best) | infeasible(best),
+        at_best=at_best,
+        grad_norm=jnp.minimum(norm, info.max),
+        scaled_grad_norm=jnp.sqrt(
+            jnp.fmin(space.sum(promised, diagonal, free), info.max)
+        ),
+        grad_change=grad_change,
+        slope_before=slopes[0],
+        slope_after=slopes[1],
         sensitivity=space.sum(lambda g, x: jnp.abs(g * x), best_g, best),
+        stiffness=jnp.minimum(unit * stiffness, info.max),
     )

@@ -10,7 +10,7 @@ from curvopt.core import sharding
 from curvopt.core.dtypes import scalar_dtype, widen
 from curvopt.core.partition_metadata import rename_axes
 from curvopt.core.trees import Tree
-from curvopt.core.vectors import Space, Vector, combination
+from curvopt.core.vectors import Space, Vector, combination, contract
 
 # On a quadratic, s·y' = s'·y for any two pairs. This is the largest squared difference,
 # over the product of their curvatures, at which they are made conjugate.
@@ -34,7 +34,7 @@ class LimitedModelState(NamedTuple):
       pairs: How many were learned. Past the ring's length it only marks the place.
       param_changes: Each pair's s, along a first axis.
       grad_changes: Each pair's y.
-      diagonal: The inverse Hessian that the pairs correct.
+      diagonal: The inverse Hessian that the pairs correct. A zero is not yet known.
       pair_curvatures: Each pair's s·y.
       inverse_triangle: The inverse of R, where R[i, j] = sᵢ·yⱼ unless i is the newer.
         A free place has a row and a column of zeros.
@@ -82,26 +82,26 @@ def unpacked(
     )
 
 
+class Entry(NamedTuple):
+    """A pair as the ring takes it, and its y times each s there."""
+
+    pair: Pair
+    overlaps: jax.Array
+
+    @classmethod
+    def of(cls, model: LimitedModelState, space: Space, pair: Pair) -> "Entry":
+        """Reads the ring: apart from `learn`, so that XLA need not copy it."""
+        pair = _conjugated(model, space, pair)
+        return cls(pair, space.dots(model.param_changes, pair.y))
+
+
 def learn(
-    model: LimitedModelState, space: Space, pair: Pair, wanted: jax.Array
+    model: LimitedModelState, entry: Entry, wanted: jax.Array
 ) -> LimitedModelState:
-    """Puts the pair in place of the oldest. If it is not wanted, the place is freed."""
+    """Puts the entry in place of the oldest. If it is not wanted, the place is freed."""
     memory = len(model.pair_curvatures)
     place = model.pairs % memory
-
-    def read() -> tuple[Vector, Pair, jax.Array]:
-        new = _conjugated(model, space, pair)
-        overlaps = space.dots(model.param_changes, new.y)
-        return _next_diagonal(model, space, pair), new, overlaps
-
-    def skip() -> tuple[Vector, Pair, jax.Array]:
-        nothing = optax.tree.zeros_like(pair)._replace(
-            curvature=jnp.ones_like(pair.curvature)
-        )
-        return model.diagonal, nothing, jnp.zeros_like(model.pair_curvatures)
-
-    # The cond also keeps reads of the ring apart from writes, so XLA need not copy it.
-    diagonal, (s, y, curvature), overlaps = jax.lax.cond(wanted, read, skip)
+    (s, y, curvature), overlaps = entry
     param_changes = jax.tree.map(
         lambda ring, new: ring.at[place].set(new), model.param_changes, s
     )
@@ -112,13 +112,13 @@ def learn(
     # The inverse of a triangle's later part is the later part of its inverse.
     new = jnp.arange(memory) == place
     kept = jnp.where(new | new[:, None] | (model.pairs == 0), 0, model.inverse_triangle)
-    column = (new - jnp.sum(kept * overlaps, 1)) / curvature
+    column = (new - contract(kept, overlaps, 1)) / curvature
     pairs = model.pairs + wanted
     return LimitedModelState(
         jnp.where(pairs == 2 * memory, memory, pairs),
         param_changes,
         grad_changes,
-        diagonal,
+        model.diagonal,
         jnp.where(new, curvature, model.pair_curvatures),
         jnp.where(new & wanted, column[:, None], kept),
     )
@@ -130,7 +130,7 @@ def times(model: LimitedModelState, space: Space, vector: Vector) -> Vector:
     The product is taken factor by factor, so a new diagonal costs nothing extra.
     """
     param_changes, grad_changes = model.param_changes, model.grad_changes
-    first = jnp.sum(model.inverse_triangle * space.dots(param_changes, vector), 1)
+    first = contract(model.inverse_triangle, space.dots(param_changes, vector), 1)
     inner = jax.tree.map(
         lambda d, v, known: d * (v - known),
         model.diagonal,
@@ -138,26 +138,8 @@ def times(model: LimitedModelState, space: Space, vector: Vector) -> Vector:
         combination(first, grad_changes),
     )
     rest = model.pair_curvatures * first - space.dots(grad_changes, inner)
-    second = jnp.sum(model.inverse_triangle * rest[:, None], 0)
+    second = contract(rest, model.inverse_triangle, 1)
     return jax.tree.map(jnp.add, inner, combination(second, param_changes))
-
-
-def _next_diagonal(model: LimitedModelState, space: Space, pair: Pair) -> Vector:
-    """The diagonal of a rescaled BFGS update (Gilbert and Lemaréchal, 1989)."""
-    (s, y, curvature), info = pair, jnp.finfo(space.dtype)
-    # Any constant would do at first, but this one keeps products in range.
-    start = space.dot(s, s) / curvature
-    old = jax.tree.map(lambda d: jnp.where(model.pairs == 0, start, d), model.diagonal)
-    stiffening = space.sum(lambda d, y: y * (d * y), old, y) / curvature
-    energy = space.sum(lambda d, s: s * (s / d), old, s)
-
-    def updated(d: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
-        unexplored = 1 - s * (s / d) / energy
-        change = stiffening * unexplored + (d * y) * (y / curvature)
-        new = d / jnp.maximum(change, info.eps)
-        return jnp.clip(new, info.tiny, info.max)
-
-    return jax.tree.map(updated, old, s, y)
 
 
 def _conjugated(model: LimitedModelState, space: Space, pair: Pair) -> Pair:

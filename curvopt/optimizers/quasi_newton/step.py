@@ -8,11 +8,22 @@ import jax.numpy as jnp
 import optax
 
 from curvopt.core import checks, norms, sharding
+from curvopt.core.branching import when
 from curvopt.core.dtypes import cast_like
 from curvopt.core.trees import Tree
 from curvopt.core.vectors import Space, Vector
-from curvopt.optimizers.quasi_newton import dense, limited, search
-from curvopt.optimizers.quasi_newton.evaluation import Rounding, measure
+from curvopt.optimizers.bounds import Bounds, Box, landing_inside
+from curvopt.optimizers.quasi_newton import (
+    acceptance,
+    control,
+    direction,
+    limited,
+    scaling,
+    search,
+    step_length,
+    stopping,
+)
+from curvopt.optimizers.quasi_newton.evaluation import Point, Rounding, measure
 
 
 class QuasiNewtonState(NamedTuple):
@@ -23,7 +34,7 @@ class QuasiNewtonState(NamedTuple):
       best_params: The last accepted point.
       best_grads: The gradient there.
       trial_params: Where the last update should have put the params.
-      expected_curvature: sᵀH⁻¹s for the step s from the best point to there.
+      expected_curvature: sᵀH⁻¹s for the step s from the best point to there, or 0.
       step_search: The scalars of the search.
       limited_model: The latest pairs. The dense model starts from its first ones.
       inverse_hessian: The dense model over all real coordinates, or None.
@@ -39,14 +50,31 @@ class QuasiNewtonState(NamedTuple):
     inverse_hessian: jax.Array | None
 
 
+class Call(NamedTuple):
+    """The arguments of `update` beside the trees."""
+
+    value: jax.Array
+    objective_changed: jax.Array
+    tolerance: jax.Array
+    bounds: Bounds | None
+
+
+class _Packed(NamedTuple):
+    """The state, with vectors in place of trees."""
+
+    best: Point
+    aimed: Vector
+    expected: jax.Array
+    search: search.SearchState
+    models: direction.Models
+
+
 @functools.partial(jax.jit, static_argnames="axes")
 def update(
     grads: Tree,
     state: QuasiNewtonState,
     params: Tree,
-    value: jax.Array | None,
-    announced: jax.Array,
-    tolerance: jax.Array,
+    call: Call,
     *,
     axes: norms.LeafAxes,
 ) -> tuple[Tree, QuasiNewtonState]:
@@ -55,78 +83,127 @@ def update(
     if not jax.tree.leaves(grads):
         return grads, state
     step = sharding.with_auto_axes(
-        functools.partial(_update, axes=axes), like=(grads, state)
+        functools.partial(_on_trees, axes=axes), like=(grads, state)
     )
-    return step(grads, state, params, value, announced, tolerance)
+    return step(grads, state, params, call)
 
 
-def _update(
+def _on_trees(
     grads: Tree,
     state: QuasiNewtonState,
     params: Tree,
-    value: jax.Array | None,
-    announced: jax.Array,
-    tolerance: jax.Array,
+    call: Call,
     *,
     axes: norms.LeafAxes,
 ) -> tuple[Tree, QuasiNewtonState]:
     space = Space(state.best_params, axes, whole=state.inverse_hessian is not None)
+    raw_x, raw_best = space.pack(params), space.pack(state.best_params)
     # An infinite parameter, such as a masked logit, is one that never moves.
-    x, best, aimed = (
-        jax.tree.map(
-            lambda piece: jnp.where(jnp.isfinite(piece), piece, 0), space.pack(tree)
-        )
-        for tree in (params, state.best_params, state.trial_params)
+    x, best, aimed = jax.tree.map(
+        lambda piece: jnp.where(jnp.isfinite(piece), piece, 0),
+        (raw_x, raw_best, space.pack(state.trial_params)),
     )
     # Otherwise XLA may merge the gradient's own factors with ours, and overflow.
     g = jax.tree.map(jax.lax.optimization_barrier, space.pack(grads))
-    best_g = space.pack(state.best_grads)
-    rounding = Rounding.of((params, grads))
-    seen = measure(space, (x, best, aimed), (g, best_g), value, rounding)
-    count = optax.safe_increment(state.count)
-    move, step_search = search.decide(
-        state.step_search, seen, count, announced, tolerance
-    )
-
-    s, y = jax.tree.map(jnp.subtract, x, best), jax.tree.map(jnp.subtract, g, best_g)
-    best, best_g = optax.tree.where(move.accept, (x, g), (best, best_g))
-    model, matrix, newton = _model_step(state, space, move, s, y, best_g)
-
-    # Rounding can spoil a model. The gradient then stands in, and the model restarts.
-    length, fall = space.norm(newton), space.dot(newton, best_g)
-    spoiled = ~jnp.isfinite(length + fall) | (fall < 0)
-    usable = ~spoiled & (fall > 0) & (model.pairs > 0) & ~move.steepest
-    model = model._replace(
-        pairs=jnp.where(move.new_direction & spoiled, 0, model.pairs)
-    )
-    long = usable & (length > move.reach)
-    share = jnp.where(long, move.reach / jnp.where(long, length, 1), 1)
-    norm = jnp.where(move.new_direction, step_search.best_grad_norm, 1)
-
-    def to_next(*pieces: jax.Array) -> jax.Array:
-        x, best, s, g, newton = pieces
-        descent = jnp.where(usable, share * newton, move.plain_length * (g / norm))
-        return (best + jnp.where(move.new_direction, -descent, move.stretch * s)) - x
-
-    updates = space.unpack(
-        jax.tree.map(to_next, x, best, s, best_g, newton), like=grads
-    )
-    updates = jax.tree.map(_within_range, updates, params)
-    new_state = QuasiNewtonState(
-        count,
-        optax.tree.where(move.accept, params, state.best_params),
-        optax.tree.where(move.accept, grads, state.best_grads),
-        optax.apply_updates(params, updates),
-        jnp.where(
-            move.new_direction,
-            share**2 * jnp.where(usable, fall, 0),
-            move.stretch**2 * state.expected_curvature,
+    old = _Packed(
+        Point(best, space.pack(state.best_grads)),
+        aimed,
+        state.expected_curvature,
+        search.migrated(state.step_search),
+        direction.Models(
+            limited.packed(state.limited_model, space), state.inverse_hessian
         ),
-        step_search,
-        limited.unpacked(model, space, like=state.limited_model),
-        matrix,
+    )
+    box = Box.of(call.bounds, space, params)
+    accepted, new = _on_vectors(
+        space, box, old, Point(x, g), call, Rounding.of((params, grads))
+    )
+
+    updates = space.unpack(jax.tree.map(jnp.subtract, new.aimed, x), like=grads)
+    updates = jax.tree.map(_within_range, updates, params)
+    if call.bounds:
+        updates = jax.tree.map(landing_inside, updates, params, *call.bounds)
+    new_state = QuasiNewtonState(
+        optax.safe_increment(state.count),
+        space.unpack(optax.tree.where(accepted, raw_x, raw_best), state.best_params),
+        space.unpack(new.best.g, state.best_grads),
+        optax.apply_updates(params, updates),
+        new.expected,
+        new.search,
+        limited.unpacked(new.models.limited, space, like=state.limited_model),
+        new.models.matrix,
     )
     return updates, cast_like(new_state, state)
+
+
+def _on_vectors(
+    space: Space, box: Box, old: _Packed, here: Point, call: Call, rounding: Rounding
+) -> tuple[jax.Array, _Packed]:
+    """Whether `here` is accepted, and the next state."""
+    model, state, eps = old.models.limited, old.search, rounding.eps
+    scale = model.diagonal, state.reach
+    points, trying = (here, old.best, old.aimed), state.is_in(search.Phase.TRIAL)
+    seen = measure(space, box, call.value, points, scale, rounding, trying)
+    verdict = acceptance.judge(state, seen, call.objective_changed, model.pairs > 0)
+    best = optax.tree.where(verdict.accepted, here, old.best)
+    s, y = jax.tree.map(jnp.subtract, tuple(here), tuple(old.best))
+
+    progress = stopping.progress(state, seen, verdict, eps)
+    probes = jnp.where(verdict.probe, state.rejected_in_a_row + 1, 0)
+    test = when(
+        progress.ended | verdict.probe,
+        lambda: stopping.stationarity(
+            space, box, (here, best), state.best_value, scale, probes, rounding
+        ),
+        lambda: stopping.Test.not_run(seen, model.diagonal),
+    )
+    move, state = control.advance(state, seen, verdict, progress, test, call.tolerance)
+    # A new objective voids the trust region, unless it was found by backing off.
+    voided = verdict.renewed & (model.pairs > 0) & (state.rejected_in_a_row < 2)
+
+    def kept_scale() -> tuple[Vector, jax.Array, jax.Array]:
+        diagonal = scaling.grown(
+            model.diagonal, here.g, y, verdict.too_short & (model.pairs == 0)
+        )
+        room = jnp.where(voided | move.restart, jnp.finfo(space.dtype).max, state.room)
+        return (
+            optax.tree.where(move.restart, test.diagonal, diagonal),
+            state.reach,
+            room,
+        )
+
+    unscaled = (model.pairs == 0) & (verdict.elsewhere | (seen.scaled_grad_norm == 0))
+    diagonal, unit, room = when(
+        (verdict.accepted | verdict.back) & unscaled,
+        lambda: scaling.first_model(
+            space, Point(here.x, box.free_gradient(*here)), seen.value, eps
+        ),
+        kept_scale,
+    )
+    state = state._replace(reach=unit, room=room)
+    pairs = jnp.where(move.restart, 0, model.pairs)
+    models = old.models._replace(limited=model._replace(diagonal=diagonal, pairs=pairs))
+
+    y, g = jax.tree.map(lambda piece: piece / unit, (y, best.g))
+    lesson = direction.Lesson(s, y, old.expected, verdict.shows_curvature(seen, eps))
+    limits = step_length.limits(
+        verdict.line, verdict.too_short, room, unit, old.search.rejected_in_a_row
+    )
+    models, aim, expected = direction.next_trial(
+        models, space, box, lesson, Point(best.x, g), limits, move.new_direction
+    )
+
+    probing, limit = state.is_in(search.Phase.PROBE), jnp.finfo(space.dtype).max / 4
+
+    def next_point(*pieces: jax.Array) -> jax.Array:
+        x, best, aim, s, probe = pieces
+        other = best + jnp.where(probing, probe, move.share * s)
+        point = jnp.where(seen.outside, x, jnp.where(move.new_direction, aim, other))
+        return jnp.where(jnp.isnan(point), best, jnp.clip(point, -limit, limit))
+
+    aimed = box.project(jax.tree.map(next_point, here.x, best.x, aim, s, test.step))
+    expected = jnp.where(move.new_direction, expected, move.share**2 * old.expected)
+    return verdict.accepted, _Packed(best, aimed, expected, state, models)
 
 
 def _within_range(update: jax.Array, param: jax.Array) -> jax.Array:
@@ -137,38 +214,3 @@ def _within_range(update: jax.Array, param: jax.Array) -> jax.Array:
     least, most = (jnp.clip(end - x, -limit, limit) for end in (-limit, limit))
     bounded = jnp.clip(update, jnp.minimum(least, 0), jnp.maximum(most, 0))
     return bounded.astype(update.dtype)
-
-
-def _model_step(
-    state: QuasiNewtonState,
-    space: Space,
-    move: search.Move,
-    s: Vector,
-    y: Vector,
-    g: Vector,
-) -> tuple[limited.LimitedModelState, jax.Array | None, Vector]:
-    """Both models after this pair, and the one in use times `g`."""
-    model, matrix = limited.packed(state.limited_model, space), state.inverse_hessian
-    model = model._replace(pairs=jnp.where(move.forget, 0, model.pairs))
-    memory = len(model.pair_curvatures)
-    warm = (model.pairs >= memory) & (matrix is not None)
-    curvature, info = space.dot(s, y), jnp.finfo(space.dtype)
-    learn = move.learn & (curvature > 1e3 * info.tiny) & (curvature < info.max)
-
-    pair = limited.Pair(s, y, curvature)
-    model = limited.learn(model, space, pair, wanted=learn & ~warm)
-    newton = jax.lax.cond(
-        move.new_direction & ~warm,
-        lambda: limited.times(model, space, g),
-        lambda: optax.tree.zeros_like(g),
-    )
-    if matrix is None:
-        return model, None, newton
-    # A third branch, that left the matrix as it is, would make XLA copy it.
-    matrix = jax.lax.cond(
-        ~warm & (model.pairs == memory),
-        lambda old: dense.from_pairs(model, space),
-        lambda old: dense.learn(old, pair, state.expected_curvature, learn & warm),
-        matrix,
-    )
-    return model, matrix, optax.tree.where(warm, [dense.times(matrix, g[0])], newton)

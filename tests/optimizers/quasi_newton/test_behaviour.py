@@ -1,84 +1,14 @@
-"""What users rely on, with each model, and with and without the loss's value."""
-
-import functools
-from typing import Any, NamedTuple
+"""What users rely on in a plain Optax loop."""
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import curvopt
 from curvopt.bench.problems.functions import rosenbrock_function as rosenbrock
-
-CURVATURES = np.geomspace(1, 1e3, 12)
-ROTATION = np.linalg.qr(np.random.default_rng(0).standard_normal((12, 12)))[0]
-TARGET = np.linspace(1, 2, 12)
-
-
-def ravine(x, target=TARGET):
-    return jnp.sum(CURVATURES * (ROTATION @ (x - target)) ** 2) / 2
-
-
-class Run(NamedTuple):
-    params: Any
-    state: Any
-    path: Any
-    bests: Any
-    reports: dict
-
-    @property
-    def best(self):
-        return self.bests[-1]
-
-    def __call__(self, quantity):
-        return np.asarray(self.reports[f"quasi_newton/{quantity}"])
-
-
-def run(tx, valued, loss, params, calls, state=None, announce=lambda call: False):
-    """`loss` takes the params, and the call's number if it has a `call` argument."""
-    timed = "call" in loss.__code__.co_varnames
-
-    def step(carry, call):
-        params, state = carry
-        value, grads = jax.value_and_grad(loss)(params, *[call] * timed)
-        updates, state = tx.update(
-            grads,
-            state,
-            params,
-            value=value if valued else None,
-            objective_changed=announce(call),
-        )
-        record = params, curvopt.best_params(state), curvopt.diagnostics(state)
-        return (optax.apply_updates(params, updates), state), record
-
-    params = jnp.asarray(params)
-    start = params, tx.init(params) if state is None else state
-    end, records = jax.lax.scan(step, start, jnp.arange(calls))
-    return Run(*end, *records)
-
-
-@pytest.fixture(params=[True, False], ids=["dense-value", "limited-slopes"])
-def valued(request):
-    return request.param
-
-
-@pytest.fixture
-def tx(valued):
-    """The search and the models are apart, so two pairings cover both of each."""
-    return curvopt.quasi_newton(model="dense" if valued else "limited")
-
-
-@pytest.fixture
-def fit(tx, valued):
-    return functools.partial(run, tx, valued)
-
-
-def first(flags):
-    assert np.any(flags)
-    return int(np.argmax(flags))
+from tests.optimizers.quasi_newton.loops import ROTATION, TARGET, first, ravine, run
 
 
 @pytest.mark.parametrize(("x64", "error"), [(True, 1e-10), (False, 1e-4)])
@@ -95,8 +25,8 @@ def test_it_converges_and_then_stays_there(fit, x64, error):
 
 
 @pytest.mark.usefixtures("x64")
-def test_the_best_point_never_gets_worse(tx):
-    result = run(tx, True, lambda x: rosenbrock(x), [-1.2, 1.0], 60)
+def test_the_best_point_never_gets_worse(fit):
+    result = fit(lambda x: rosenbrock(x), [-1.2, 1.0], 60)
     assert result("rejections")[-1] > 0
     assert np.diff(rosenbrock(result.bests.T)).max() <= 0
     assert np.diff(rosenbrock(result.path.T)).max() > 0
@@ -153,9 +83,9 @@ def test_kinks(fit):
     assert loss(result.best) < 1e-4
 
 
-def test_a_tolerance_stops_it_early(valued):
-    tx = curvopt.quasi_newton(tolerance=0.1)
-    result = run(tx, valued, lambda x: ravine(x), np.zeros(12), 80)
+def test_a_tolerance_stops_it_early(model):
+    tx = curvopt.quasi_newton(tolerance=0.1, model=model)
+    result = run(tx, lambda x: ravine(x), np.zeros(12), 80)
     assert first(result("converged")) == first(result("grad_norm") <= 0.1)
     norm = np.linalg.norm(jax.grad(ravine)(result.best))
     assert result("grad_norm")[-1] == pytest.approx(norm, rel=1e-2)
@@ -164,7 +94,7 @@ def test_a_tolerance_stops_it_early(valued):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("told", [True, False], ids=["told", "untold"])
-def test_it_carries_on_when_the_objective_changes(fit, valued, told):
+def test_it_carries_on_when_the_objective_changes(fit, told):
     def solve(change, offset):
         def loss(x, call):
             return jnp.where(call < change, ravine(x), ravine(x, -TARGET) + offset)
@@ -187,11 +117,11 @@ def test_it_carries_on_when_the_objective_changes(fit, valued, told):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("change", [5, 15, 25])
-def test_an_untold_rise_of_the_loss_is_noticed_within_eight_calls(tx, change):
+def test_an_untold_rise_of_the_loss_is_noticed_within_eight_calls(fit, change):
     def loss(x, call):
         return ravine(x) + 1e6 * (call >= change)
 
-    assert 0 <= first(run(tx, True, loss, np.zeros(12), 40)("surprises")) - change < 8
+    assert 0 <= first(fit(loss, np.zeros(12), 40)("surprises")) - change < 8
 
 
 @pytest.mark.usefixtures("x64")

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 import curvopt
+from tests.helpers import flat, train
 from tests.pages import sections
 
 RECIPES = sections("docs/quasi-newton.md")
@@ -38,7 +39,9 @@ def test_a_huge_dense_matrix_is_refused_before_it_is_made():
         curvopt.quasi_newton(model="dense").init(jnp.zeros(10**6))
 
 
-@pytest.mark.parametrize("options", [{"model": "bfgs"}, {"memory": 1}, {"memory": 2.5}])
+@pytest.mark.parametrize(
+    "options", [{"model": "bfgs"}, {"memory": 1}, {"memory": 2.5}, {"memory": 10**6}]
+)
 def test_bad_options(options):
     with pytest.raises(ValueError, match=f"`{next(iter(options))}` must be"):
         curvopt.quasi_newton(**options)
@@ -51,7 +54,23 @@ def test_bad_options(options):
 def test_bad_keywords(keywords):
     tx, params = curvopt.quasi_newton(), jnp.ones(2)
     with pytest.raises(TypeError, match=f"`{next(iter(keywords))}` must be"):
-        tx.update(params, tx.init(params), params, **keywords)
+        tx.update(params, tx.init(params), params, **{"value": 1.0} | keywords)
+
+
+def test_value_is_required():
+    tx, params = curvopt.quasi_newton(), jnp.ones(2)
+    with pytest.raises(TypeError, match=r"needs `value`.*value=value"):
+        tx.update(params, tx.init(params), params)
+
+
+def test_best_params_under_partition_is_a_whole_tree():
+    params = {"fitted": jnp.zeros(2), "frozen": jnp.full(3, 5.0)}
+    groups = {"fitted": curvopt.quasi_newton(), "frozen": optax.set_to_zero()}
+    params, state = train(optax.partition(groups, {k: k for k in groups}), params, 20)
+    best = curvopt.best_params(state, params)
+    assert flat(best) == pytest.approx([1, 1, 5, 5, 5])
+    with pytest.raises(ValueError, match=r"best_params\(opt_state, params\)"):
+        curvopt.best_params(state)
 
 
 def test_best_params_needs_exactly_one_state():

@@ -1,0 +1,39 @@
+"""Branches that are seldom taken, and stay cheap under `vmap`."""
+
+from collections.abc import Callable
+
+import jax
+import optax
+
+from curvopt.core.trees import Tree
+
+
+def when(
+    condition: jax.Array, then: Callable[[], Tree], otherwise: Callable[[], Tree]
+) -> Tree:
+    """`jax.lax.cond`, but under `vmap` it skips `then` unless some member needs it."""
+    return jax.lax.cond(
+        for_any_member(condition),
+        lambda: optax.tree.where(condition, then(), otherwise()),
+        otherwise,
+    )
+
+
+def either(
+    condition: jax.Array, then: Callable[[], Tree], otherwise: Callable[[], Tree]
+) -> Tree:
+    """As `when`, for two branches that are both worth skipping."""
+    zeros = optax.tree.zeros_like(jax.eval_shape(then))
+    first = jax.lax.cond(for_any_member(condition), then, lambda: zeros)
+    return when(~condition, otherwise, lambda: first)
+
+
+@jax.custom_batching.custom_vmap
+def for_any_member(condition: jax.Array) -> jax.Array:
+    """The condition, or under `vmap` whether it holds for any member."""
+    return condition
+
+
+@for_any_member.def_vmap
+def _reduce_members(size: int, batched: list, condition: jax.Array) -> tuple:
+    return for_any_member(condition.any(0) if batched[0] else condition), False

@@ -1,0 +1,1 @@
+"""One-call solvers. They only drive the transformations."""

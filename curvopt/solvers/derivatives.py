@@ -1,0 +1,162 @@
+"""What the Hessian at a solution gives: its derivatives, and its covariance."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from curvopt.core.trees import Tree
+from curvopt.optimizers.bounds import Bounds, broadcast_bound
+from curvopt.solvers.problem import Leaves, at_full_precision
+
+# Maps the free leaves and the arrays that they are solved for to the loss and its aux.
+Objective = Callable[..., tuple[jax.Array, Tree]]
+# Real coordinates: the most whose Hessian is formed for a derivative, and for errors.
+_DENSE_AT_MOST, COVARIANCE_AT_MOST = 1_000, 10_000
+_COLUMNS_AT_ONCE = 16
+
+
+class Solution(NamedTuple):
+    """A stationary point.
+
+    Attributes:
+      params: The free leaves.
+      outputs: The loss and its aux there.
+      diagonal: The optimizer's guess at the inverse Hessian's, up to a factor.
+    """
+
+    params: Leaves
+    outputs: tuple[jax.Array, Tree]
+    diagonal: Leaves
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def implicit(
+    objective: Objective, solution: Solution, inputs: list, bounds: Bounds | None
+) -> tuple[Leaves, tuple]:
+    """The solution's params and outputs, as functions of the inputs and the bounds."""
+    return solution.params, solution.outputs
+
+
+@implicit.defjvp
+@at_full_precision
+def _implicit_function_theorem(
+    objective: Objective, primals: tuple, tangents: tuple
+) -> Any:
+    """A param on a bound moves with it. The rest keep their gradient at 0."""
+    (solution, inputs, bounds), (_, input_tangents, bound_tangents) = primals, tangents
+    params, outputs = implicit(objective, solution, inputs, bounds)
+    x, unravel = _as_reals(params)
+    gradient = jax.grad(lambda x, inputs: objective(unravel(x), *inputs)[0])
+    free, held_tangent = jnp.ones(x.shape, bool), jnp.zeros_like(x)
+    if bounds is not None:
+        on_lower, on_upper = _active(x, gradient(x, inputs), bounds, params)
+        lower, upper = (_spread(side, params) for side in bound_tangents)
+        free = ~on_lower & ~on_upper
+        held_tangent = jnp.where(on_lower, lower, jnp.where(on_upper, upper, 0))
+    pull = jax.jvp(gradient, (x, inputs), (held_tangent, input_tangents))[1]
+
+    def solve(product: Callable, right: jax.Array) -> jax.Array:
+        if x.size <= _DENSE_AT_MOST:
+            return _pseudo_inverse(_matrix(product, x))[0] @ right
+        return _conjugate_gradients(product, right, _as_reals(solution.diagonal)[0])
+
+    product = _hessian_product(lambda x: gradient(x, inputs), x, free)
+    moved = jax.lax.custom_linear_solve(product, -pull * free, solve, symmetric=True)
+    tangent = unravel(jnp.where(free, moved, held_tangent))
+    changes = jax.jvp(objective, (params, *inputs), (tangent, *input_tangents))[1]
+    return (params, outputs), (tangent, changes)
+
+
+def covariance(
+    loss: Callable[[Leaves], jax.Array], params: Leaves, bounds: Bounds | None
+) -> jax.Array:
+    """The inverse Hessian, with zeros for the params that a bound holds.
+
+    A param along which the loss is flat has an infinite variance, and one along which
+    it curves down has NaN.
+    """
+    x, unravel = _as_reals(params)
+    gradient, free = jax.grad(lambda x: loss(unravel(x))), jnp.ones(x.shape, bool)
+    if bounds is not None:
+        free = ~jnp.logical_or(*_active(x, gradient(x), bounds, params))
+    hessian = _matrix(_hessian_product(gradient, x, free), x)
+    inverse, flat, concave = _pseudo_inverse(hessian)
+    unknown = (flat | concave) & free
+    inverse = jnp.where(unknown | unknown[:, None], jnp.nan, inverse)
+    inverse = jnp.where(jnp.diag(flat & ~concave), jnp.inf, inverse)
+    return jnp.where(free & free[:, None], inverse, 0)
+
+
+def _as_reals(leaves: Leaves) -> tuple[jax.Array, Callable]:
+    """One real vector, and the way back."""
+    parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else (x,) for x in leaves]
+    vector, unravel = ravel_pytree(parts)
+    wide = vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
+
+    def restored(wide: jax.Array) -> Leaves:
+        parts = unravel(wide.astype(vector.dtype))
+        return [jax.lax.complex(*part) if len(part) == 2 else part[0] for part in parts]
+
+    return wide, restored
+
+
+def _spread(side: Leaves, params: Leaves) -> jax.Array:
+    return _as_reals(list(map(broadcast_bound, side, params)))[0]
+
+
+def _active(x: jax.Array, g: jax.Array, bounds: Bounds, params: Leaves) -> tuple:
+    """Which coordinates their lower bound holds, and which their upper."""
+    lower, upper = (_spread(side, params) for side in bounds)
+    return (x == lower) & ((g > 0) | (lower == upper) & (g == 0)), (x == upper) & (
+        g < 0
+    )
+
+
+def _hessian_product(gradient: Callable, x: jax.Array, free: jax.Array) -> Callable:
+    """Among the free coordinates. For the others it is the identity."""
+
+    def product(v: jax.Array) -> jax.Array:
+        return jnp.where(free, jax.jvp(gradient, (x,), (jnp.where(free, v, 0),))[1], v)
+
+    return product
+
+
+def _matrix(product: Callable, x: jax.Array) -> jax.Array:
+    columns = jnp.eye(x.size, dtype=x.dtype)
+    return jax.lax.map(product, columns, batch_size=min(x.size, _COLUMNS_AT_ONCE))
+
+
+def _pseudo_inverse(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Also which coordinates have a part in a flat direction, and in a concave one."""
+    eps = jnp.finfo(matrix.dtype).eps
+    # With a unit diagonal, what counts as flat does not depend on the params' units.
+    diagonal = jnp.abs(jnp.diag(matrix))
+    scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    values, vectors = jnp.linalg.eigh(scale[:, None] * matrix * scale)
+    flat = jnp.abs(values) <= 8 * eps * jnp.abs(values).max()
+    inverse = (vectors * jnp.where(flat, 0, 1 / jnp.where(flat, 1, values))) @ vectors.T
+    shares = (jnp.sum(vectors**2 * part, 1) for part in (flat, ~flat & (values < 0)))
+    in_flat, in_concave = (share > eps**0.5 for share in shares)
+    return scale[:, None] * inverse * scale, in_flat, in_concave
+
+
+def _conjugate_gradients(
+    product: Callable, right: jax.Array, diagonal: jax.Array
+) -> jax.Array:
+    """NaN, rather than a wrong answer, if they do not converge."""
+    eps = jnp.finfo(right.dtype).eps
+    scale = jnp.sqrt(jnp.where(diagonal > 0, diagonal, diagonal.max()))
+    scale = jnp.where(scale > 0, scale, 1)
+
+    def scaled(v: jax.Array) -> jax.Array:
+        return scale * product(scale * v)
+
+    found, _ = jax.scipy.sparse.linalg.cg(scaled, scale * right, tol=float(eps) ** 0.75)
+    residual, size = map(
+        jnp.linalg.norm, (scaled(found) - scale * right, scale * right)
+    )
+    return jnp.where(residual <= eps**0.25 * size, scale * found, jnp.nan)

@@ -1,0 +1,87 @@
+"""Reuses compiled programs, for as long as the user's function means the same.
+
+`jax.jit` knows a function by its identity. It compiles each new lambda again, and
+keeps the old data when a notebook rebinds a name that the function reads.
+"""
+
+import collections
+import contextlib
+import functools
+import types
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Program = TypeVar("Program")
+# Each holds on to its function's data.
+_MOST_KEPT = 32
+_DEEPEST = 8
+_programs: collections.OrderedDict = collections.OrderedDict()
+
+
+@contextlib.contextmanager
+def reused(
+    build: Callable[[], Program], *, form: Hashable, reads: Any
+) -> Iterator[Program]:
+    """An earlier program of the same form, unless what it reads has changed since."""
+    key, _ = _fingerprint(reads)
+    found = _programs.pop((form, key), None)
+    program = found[0] if found else build()
+    yield program
+    # Tracing may itself change what a function reads, such as a counter of calls.
+    key, objects = (key, found[1]) if found else _fingerprint(reads)
+    if not any(isinstance(x, jax.core.Tracer) for x in objects):
+        # While the objects are kept, no others can take their ids.
+        _programs[form, key] = program, objects
+    while len(_programs) > _MOST_KEPT:
+        _programs.popitem(last=False)
+
+
+def _fingerprint(root: Any) -> tuple[Hashable, list]:
+    """A key for everything that can be reached from `root`, and those objects."""
+    seen: dict[int, tuple[int, Any]] = {}
+
+    def key(x: Any, depth: int) -> Hashable:
+        if x is None or isinstance(x, (int, float, complex, str, np.generic)):
+            return type(x), repr(x)
+        if id(x) in seen:
+            return "again", seen[id(x)][0]
+        seen[id(x)] = len(seen), x
+        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+            return x.shape, x.dtype, id(x), zlib.crc32(np.ravel(x).view(np.uint8))
+        if depth == _DEEPEST or isinstance(x, (jax.Array, types.ModuleType, type)):
+            return id(x)
+        identity, parts = _parts(x)
+        return identity, *(key(part, depth + 1) for part in parts)
+
+    return key(root, 0), [x for _, x in seen.values()]
+
+
+def _parts(x: Any) -> tuple[Hashable, list]:
+    """What tells an object from others, and the objects that it reads."""
+    if isinstance(x, types.FunctionType):
+        cells = []
+        for cell in x.__closure__ or ():
+            with contextlib.suppress(ValueError):  # It is not yet bound.
+                cells.append(cell.cell_contents)
+        named = [x.__globals__.get(name) for name in _names(x.__code__)]
+        return x.__code__, [*cells, *named, x.__defaults__, x.__kwdefaults__]
+    if isinstance(x, types.MethodType):
+        return type(x), [x.__func__, x.__self__]
+    if isinstance(x, functools.partial):
+        return type(x), [x.func, x.args, x.keywords]
+    if type(x) in (list, tuple, dict):
+        return type(x), [*x, *x.values()] if isinstance(x, dict) else list(x)
+    if isinstance(x, (list, tuple, dict)):
+        return id(x), list(x.values() if isinstance(x, dict) else x)
+    return id(x), list(getattr(x, "__dict__", {}).values())
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
