@@ -39,9 +39,15 @@ def bowl_grads(params):
     return optax.tree.conj(jax.grad(bowl)(params))
 
 
+def taking_value(tx):
+    """Optax would wrap `MultiSteps` too, and drop the arguments that it forwards."""
+    plain = type(tx) is optax.GradientTransformation
+    return optax.with_extra_args_support(tx) if plain else tx
+
+
 def stepper(tx, gradient=bowl_grads, loss=bowl):
     """One training step, from (params, state) to (params, state)."""
-    tx = optax.with_extra_args_support(tx)
+    tx = taking_value(tx)
 
     def step(params, state):
         updates, state = tx.update(gradient(params), state, params, value=loss(params))
@@ -64,7 +70,7 @@ def train(tx, params, steps=5, gradient=bowl_grads):
 def feed(tx, pairs):
     """The updates for given (params, grads) pairs, and the last state."""
     state, all_updates = tx.init(pairs[0][0]), []
-    tx = optax.with_extra_args_support(tx)
+    tx = taking_value(tx)
     for step, (params, grads) in enumerate(pairs):
         updates, state = tx.update(grads, state, params, value=-float(step))
         all_updates.append(updates)

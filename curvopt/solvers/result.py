@@ -115,9 +115,9 @@ class Result(NamedTuple):
         return " ".join(f"{name}: {MESSAGES[name]}" for name in self.status.counts())
 
     def __repr__(self) -> str:
-        fields = {"success": self.success} if _is_concrete(self.status.code) else {}
-        if fields:
-            fields["message"] = self.message
+        fields: dict[str, Any] = {}
+        if _is_concrete(self.status.code):
+            fields = {"success": self.success, "message": self.message}
         fields |= self._asdict()
         with np.printoptions(threshold=20, edgeitems=3):
             lines = [

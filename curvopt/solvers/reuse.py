@@ -44,14 +44,14 @@ def _fingerprint(root: Any) -> tuple[Hashable, list]:
     """A key for everything that can be reached from `root`, and those objects."""
     seen: dict[int, tuple[int, Any]] = {}
 
-    def key(x: Any, depth: int) -> Hashable:
+    def key(x: Any, depth: int) -> Any:
         if x is None or isinstance(x, (int, float, complex, str, np.generic)):
             return type(x), repr(x)
         if id(x) in seen:
             return "again", seen[id(x)][0]
         seen[id(x)] = len(seen), x
         if isinstance(x, np.ndarray) and not x.dtype.hasobject:
-            return x.shape, x.dtype, id(x), zlib.crc32(np.ravel(x).view(np.uint8))
+            return x.shape, x.dtype, id(x), zlib.crc32(np.ravel(x).view(np.uint8).data)
         if depth == _DEEPEST or isinstance(x, (jax.Array, types.ModuleType, type)):
             return id(x)
         identity, parts = _parts(x)
@@ -60,7 +60,7 @@ def _fingerprint(root: Any) -> tuple[Hashable, list]:
     return key(root, 0), [x for _, x in seen.values()]
 
 
-def _parts(x: Any) -> tuple[Hashable, list]:
+def _parts(x: Any) -> tuple[Any, list]:
     """What tells an object from others, and the objects that it reads."""
     if isinstance(x, types.FunctionType):
         cells = []

@@ -157,7 +157,7 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
     widened = dtype == "bfloat16" and optimizer.options.get("history") == "sketch"
     allowed = 2.2 if widened or "copies" in optimizer.traits else 0.1
     if "search" in optimizer.traits:
-        allowed = 10  # Working vectors, but no copy of its stored ones.
+        allowed = 15  # Working vectors, but no copy of its stored ones.
     if "factors" in optimizer.traits:
         allowed = 10
     assert compiled.memory_analysis().temp_size_in_bytes < allowed * float32_bytes

@@ -126,7 +126,7 @@ def quasi_newton(
         checks.check_scalar("value", value, jnp.floating, "the loss, a real scalar")
         checks.check_scalar("objective_changed", objective_changed, bool, "one boolean")
         scalars = map(jnp.asarray, (value, objective_changed, tolerance))
-        call = step.Call(*scalars, per_param(bounds, params))
+        call = step.Call._make((*scalars, per_param(bounds, params)))
         return step.update(
             grads, state, params, call, axes=norms.leaf_axes(axis_name, params)
         )

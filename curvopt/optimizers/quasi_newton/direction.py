@@ -51,26 +51,34 @@ def next_trial(
     g = box.free_gradient(*best)
     models = _learn(models, space, box, lesson, Point(best.x, g))
     diagonal, times = models.limited.diagonal, functools.partial(_times, models, space)
+
+    def along(step: Vector, length: jax.Array) -> Vector:
+        return jax.tree.map(lambda x, p: x - length * p, best.x, step)
+
     step = when(needed, lambda: times(g), lambda: optax.tree.zeros_like(g))
     fall = space.dot(step, g)
-    length = limits.length(fall)
-    aim = jax.tree.map(lambda x, p: x - length * p, best.x, step)
-    expected = length * (length * fall)
     # Rounding can spoil a model. Its diagonal then stands in, and it restarts.
     spoiled = needed & ~((fall > 0) & jnp.isfinite(fall))
     model = models.limited._replace(pairs=jnp.where(spoiled, 0, models.limited.pairs))
+    length = limits.length(fall)
     if box.bounded:
-        pull = jax.tree.map(lambda g: length * g, g)
+        # The bounds may take away most of the fall, so the trust region comes last.
+        pull, step = optax.tree.scale(jnp.maximum(length, 1), (g, step))
         aim, expected = active_set.confined(
-            space, box, best, aim, pull, times, diagonal, needed & ~spoiled
+            space, box, best, step, pull, times, diagonal, needed & ~spoiled
         )
-        change = jax.tree.map(jnp.subtract, aim, best.x)
-        spoiled |= needed & ~(space.dot(change, g) < 0)
+        step = jax.tree.map(jnp.subtract, best.x, aim)
+        fall = space.dot(step, g)
+        spoiled |= needed & ~(fall > 0)
+        length = jnp.minimum(limits.length(fall), 1)
+        aim = optax.tree.where(length < 1, along(step, length), aim)
+    else:
+        aim, expected = along(step, length), fall
+    expected = length * (length * expected)
 
     def by_diagonal() -> Vector:
         step = jax.tree.map(jnp.multiply, diagonal, g)
-        length = limits.length(space.dot(step, g))
-        return jax.tree.map(lambda x, p: x - length * p, best.x, step)
+        return along(step, limits.length(space.dot(step, g)))
 
     aim = when(spoiled, by_diagonal, lambda: aim)
     return Models(model, models.matrix), aim, jnp.where(spoiled, 0, expected)
@@ -111,7 +119,7 @@ def _learn(
         dense.is_warm(model) & (matrix is not None),
     )
     nothing = limited.Entry(
-        limited.Pair(*optax.tree.zeros_like((s, y)), jnp.ones_like(curvature)),
+        optax.tree.zeros_like(pair)._replace(curvature=jnp.ones_like(curvature)),
         jnp.zeros_like(model.pair_curvatures),
     )
 
@@ -125,7 +133,9 @@ def _learn(
         return Models(limited.learn(model, entry, wanted), None)
 
     model = when(~warm, lambda: limited.learn(model, entry, wanted), lambda: model)
-    hy = when(wanted & warm, lambda: dense.times(matrix, model, y[0]), lambda: y[0])
+    hy = when(
+        wanted & warm, functools.partial(dense.times, matrix, model, y[0]), lambda: y[0]
+    )
     update = dense.broyden(pair, hy, expected, wanted & warm)
     matrix, model = dense.learn(matrix, model, space, update, wanted & warm, warm)
     return Models(model, matrix)

@@ -90,7 +90,7 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, model: LimitedModelState, space: Space, pair: Pair) -> "Entry":
-        """Reads the ring: apart from `learn`, so that XLA need not copy it."""
+        """Reads the ring apart from `learn`, so that XLA need not copy it."""
         pair = _conjugated(model, space, pair)
         return cls(pair, space.dots(model.param_changes, pair.y))
 
@@ -98,7 +98,7 @@ class Entry(NamedTuple):
 def learn(
     model: LimitedModelState, entry: Entry, wanted: jax.Array
 ) -> LimitedModelState:
-    """Puts the entry in place of the oldest. If it is not wanted, the place is freed."""
+    """Replaces the oldest entry. If the new is not wanted, the place is freed."""
     memory = len(model.pair_curvatures)
     place = model.pairs % memory
     (s, y, curvature), overlaps = entry

@@ -134,6 +134,8 @@ def learned(
         moves, responses = recent(param_changes, s), new * recent(grad_changes, y)
         shortfall = moves / jnp.where(responses > 0, responses, jnp.inf)
         new *= jnp.sqrt(jnp.sqrt(jnp.clip(shortfall, 1, _MOST_SHORTFALL)))
+        # One that had no part in the step, as on a bound, has shown no room to grow.
+        new = jnp.where(s == 0, jnp.minimum(new, d), new)
         # With this entry, its parameter alone would account for the pair's curvature.
         squares = y * (y / curvature) + g * (g / curvature)
         sloped = squares > info.tiny
