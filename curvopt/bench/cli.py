@@ -19,9 +19,10 @@ app = App(
 )
 bench = App(name="bench", help="Measure the optimizers. An interrupted run resumes.")
 app.command(bench)
-for _name in "demo", "reproduce", "step", "train", "rates", "fit", "sketch", "scaling":
+_BENCHMARKS = "step", "train", "rates", "fit", "solve", "sketch", "scaling"
+for _name in "demo", "reproduce", *_BENCHMARKS:
     _suite = importlib.import_module(f"curvopt.bench.suites.{_name}")
-    (app if _name in ("demo", "reproduce") else bench).command(getattr(_suite, _name))
+    (bench if _name in _BENCHMARKS else app).command(getattr(_suite, _name))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

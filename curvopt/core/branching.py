@@ -23,9 +23,25 @@ def either(
     condition: jax.Array, then: Callable[[], Tree], otherwise: Callable[[], Tree]
 ) -> Tree:
     """As `when`, for two branches that are both worth skipping."""
-    zeros = optax.tree.zeros_like(jax.eval_shape(then))
-    first = jax.lax.cond(for_any_member(condition), then, lambda: zeros)
+    first = _or_zeros(condition, then)
     return when(~condition, otherwise, lambda: first)
+
+
+def unfused(function: Callable[[Tree], Tree], operand: Tree) -> Tree:
+    """`function(operand)`, in a branch that is always taken, though XLA cannot know it.
+
+    Nothing is fused across a branch. On a CPU, `optimization_barrier` is gone by then.
+    """
+    witness = jax.tree.leaves(operand)[0].sum()
+    return _or_zeros((witness != -1) | (witness < 0), lambda: function(operand))
+
+
+def _or_zeros(condition: jax.Array, then: Callable[[], Tree]) -> Tree:
+    then = jax.jit(then)  # So that it is traced only once.
+    blank = jax.eval_shape(then)
+    return jax.lax.cond(
+        for_any_member(condition), then, lambda: optax.tree.zeros_like(blank)
+    )
 
 
 @jax.custom_batching.custom_vmap

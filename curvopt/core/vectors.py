@@ -1,20 +1,26 @@
 """A tree of params as one real vector, for rules written in inner products."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from curvopt.core import norms, sharding
+from curvopt.core.branching import unfused
 from curvopt.core.dtypes import scalar_dtype
 from curvopt.core.trees import Tree
 
 # The pieces of one vector, or of several stacked along a first axis.
 Vector = list[jax.Array]
-# Below this size, a leaf's own kernels cost more than copying it does.
-_LEAST_ALONE = 1024
+# A small leaf's own kernels cost more than copying it does. Each leaf that stands alone
+# adds to the time to compile, so among many only the large ones do.
+_SMALL, _LARGE, _MOST_ALONE = 2**10, 2**17, 6
+# From this many joined leaves on, their kernels are most of the time to compile.
+_MANY_LEAVES = 16
 
 
 class Space:
@@ -36,9 +42,9 @@ class Space:
         self._shapes = [x.shape + (2,) * jnp.iscomplexobj(x) for x in leaves]
         self._complex = list(map(jnp.iscomplexobj, leaves))
         self._spread = self.split or any(map(sharding.on_several_devices, leaves))
-        self._joined = [
-            whole or (leaf.size < _LEAST_ALONE and not self._spread) for leaf in leaves
-        ]
+        few = sum(leaf.size >= _SMALL for leaf in leaves) <= _MOST_ALONE
+        least_alone = 0 if self._spread else _SMALL if few else _LARGE
+        self._joined = [whole or leaf.size < least_alone for leaf in leaves]
         alone = [names for names, j in zip(splits, self._joined, strict=True) if not j]
         self._axes = alone + [()] * any(self._joined)
 
@@ -55,18 +61,17 @@ class Space:
             else:
                 alone.append(leaf)
         if joined:
-            alone.append(sharding.replicated(jnp.concatenate(joined, -1)))
+            join = self._compiled_apart(_join, len(joined))
+            alone.append(sharding.replicated(join(joined)))
         return alone
 
     def unpack(self, vector: Vector, like: Tree) -> Tree:
         """The tree of a vector, with the dtypes and shardings of `like`."""
         models, structure = jax.tree.flatten(like)
         sizes = list(map(math.prod, itertools.compress(self._shapes, self._joined)))
-        cuts = list(itertools.accumulate(sizes))[:-1]
+        part = self._compiled_apart(functools.partial(_part, sizes=sizes), len(sizes))
         alone = iter(vector)
-        joined = iter(
-            jnp.split(sharding.replicated(vector[-1]), cuts, -1) if sizes else ()
-        )
+        joined = iter(part(sharding.replicated(vector[-1])) if sizes else ())
         leaves = []
         for i, model in enumerate(models):
             leaf = next(joined if self._joined[i] else alone)
@@ -77,6 +82,11 @@ class Space:
                 leaf = sharding.sharded_like(sharding.replicated(leaf), model)
             leaves.append(leaf.astype(model.dtype))
         return jax.tree.unflatten(structure, leaves)
+
+    def _compiled_apart(self, function: Callable, leaves: int) -> Callable:
+        """XLA would otherwise copy the neighbouring work into each leaf's kernel."""
+        many = leaves >= _MANY_LEAVES and not self._spread
+        return functools.partial(unfused, function) if many else function
 
     def sum(self, term: Callable[..., jax.Array], *vectors: Vector) -> jax.Array:
         """Adds an element-wise function of the vectors over all coordinates."""
@@ -105,3 +115,20 @@ def combination(weights: jax.Array, stack: Vector) -> Vector:
 def contract(left: jax.Array, right: jax.Array, axes: int) -> jax.Array:
     """`jnp.tensordot`, in full precision."""
     return jnp.tensordot(left, right, axes, precision=jax.lax.Precision.HIGHEST)
+
+
+def _join(pieces: list[jax.Array]) -> jax.Array:
+    return jax.lax.concatenate(pieces, pieces[0].ndim - 1)
+
+
+def _part(whole: jax.Array, sizes: list[int]) -> list[jax.Array]:
+    if len(sizes) < _MANY_LEAVES:
+        return list(jax.lax.split(whole, sizes, whole.ndim - 1))
+    # With its start as an operand, one kernel serves all the leaves of a size.
+    places = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)
+    return [
+        jax.lax.dynamic_slice_in_dim(whole, start, size, whole.ndim - 1)
+        for start, size in zip(
+            jax.lax.optimization_barrier(list(places)), sizes, strict=True
+        )
+    ]

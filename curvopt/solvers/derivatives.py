@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from curvopt.core.precision import at_full_precision
 from curvopt.core.trees import Tree
 from curvopt.optimizers.bounds import Bounds, broadcast_bound
-from curvopt.solvers.problem import Leaves, at_full_precision
+from curvopt.solvers.problem import Leaves
 
 # Maps the free leaves and the arrays that they are solved for to the loss and its aux.
 Objective = Callable[..., tuple[jax.Array, Tree]]

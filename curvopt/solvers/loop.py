@@ -64,15 +64,14 @@ def start(
 
 def advance(
     tx: optax.GradientTransformationExtraArgs,
-    objective: Callable,
+    evaluate: Callable[[Tree], tuple],
     run: Run,
     until: jax.Array,
 ) -> Run:
-    """Runs until it stops, or has made so many evaluations."""
+    """Runs until it stops, or has made so many evaluations of outputs and gradient."""
 
     def step(run: Run) -> Run:
-        outputs, grads = jax.value_and_grad(objective, has_aux=True)(run.params)
-        grads = optax.tree.conj(grads)
+        outputs, grads = evaluate(run.params)
         updates, state = tx.update(grads, run.state, run.params, value=outputs[0])
         same = jax.tree.map(jnp.array_equal, run.params, state.best_params)
         is_best = jnp.stack(jax.tree.leaves(same)).all()

@@ -12,12 +12,13 @@ import optax
 from jax.typing import ArrayLike
 
 from curvopt.core import checks
+from curvopt.core.precision import at_full_precision
 from curvopt.core.trees import Tree, with_leaves
 from curvopt.core.vectors import Space
 from curvopt.optimizers.bounds import Bounds, broadcast_bound, moved_inside
 from curvopt.optimizers.quasi_newton.builder import Model, quasi_newton
 from curvopt.solvers import cost, derivatives, loop, problem
-from curvopt.solvers.problem import Arrays, Form, Leaves, at_full_precision
+from curvopt.solvers.problem import Arrays, Form, Leaves
 from curvopt.solvers.result import Result, Status
 from curvopt.solvers.reuse import reused
 
@@ -164,7 +165,14 @@ class _Program:
             lower, upper = (pack(list(map(broadcast_bound, b, free))) for b in bounds)
             bounds = lower, upper
         tx = self._optimizer(arrays, bounds=bounds, tolerance=tolerance)
-        return loop.advance(tx, lambda x: objective(unpack(x), *inputs), run, until)
+
+        def evaluate(x: Leaves) -> tuple:
+            outputs, grads = jax.value_and_grad(objective, has_aux=True)(
+                unpack(x), *inputs
+            )
+            return outputs, pack(optax.tree.conj(grads))
+
+        return loop.advance(tx, evaluate, run, until)
 
     def _result(self, arrays: Arrays, run: loop.Run) -> Result:
         objective, inputs = self._closed(arrays)

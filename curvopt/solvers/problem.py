@@ -104,20 +104,6 @@ def packing(free: Leaves) -> tuple[Callable, Callable]:
     return space.pack, lambda vector: space.unpack(vector, like=free)
 
 
-def at_full_precision(function: Callable) -> Callable:
-    """Asks for full-precision matrix products in it, unless the user chose a precision.
-
-    GPUs and TPUs round their operands by default, which a line search takes for noise.
-    """
-
-    def wrapped(*arguments: Any) -> Any:
-        chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        with jax.default_matmul_precision(chosen or "highest"):
-            return function(*arguments)
-
-    return wrapped
-
-
 def value_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Tree]:
     """Checks what the user's loss gave."""
     if has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):

@@ -50,13 +50,23 @@ def test_the_tables(report, monkeypatch):
         row[0] for row in rows(report.out / "regressions.md").values()
     )
     assert 20 < int(ours) < 60
-    fit.collection(report, [VALLEY])
+    fit.collection(report, "cutest", [VALLEY], field)
     table = rows(report.out / "cutest.md")
     assert table["quasi_newton"][0] == f"1, {int(theirs) / int(ours):.2f}"
     assert table["Adam, tuned"][0] == f"1, {int(theirs) / int(adam):.2f}"
     fit.timed(report, "plot", [VALLEY], solvers.LBFGSB, [0])
     assert int(rows(report.out / "rosenbrock.md")["quasi_newton"][0]) > int(ours)
     assert (report.out / "plot.png").exists()
+
+
+@pytest.mark.parametrize(
+    "solver", fit.COLLECTIONS["cutest-bounded"], ids=lambda s: s.name
+)
+def test_bounds_reach_the_solvers(solver):
+    [run] = solver.loop(
+        dataclasses.replace(VALLEY, bounds=(-2, np.array([0.5, 2]))), solver
+    )(0, 99, 0)
+    np.testing.assert_allclose(run.answer, [0.5, 0.25], rtol=1e-6)
 
 
 def test_the_burgers_reference_solves_the_equation():

@@ -39,9 +39,9 @@ def mnist_softmax(folders: Sequence[Path]) -> Problem:
     return _linear("mnist-softmax", data, (10,), _cross_entropy, _LARGE_BUDGET)
 
 
-def deblurring() -> Problem:
-    """Restores a blurred, noisy photo of a million pixels, by total variation."""
-    shape, photons = (1000, 1000), 1000
+def deblurring(side: int = 1000, dtype: type = np.float32) -> Problem:
+    """Restores a blurred, noisy photo, by total variation."""
+    shape, photons = (side, side), 1000
     gray = embedded.load_sample_image("china.jpg").mean(-1) / 255
     truth = jax.image.resize(gray, shape, "linear")
 
@@ -58,7 +58,7 @@ def deblurring() -> Problem:
         variation = jnp.sqrt(down**2 + across**2 + 1e-3**2)
         return {"loss": misfit.mean() + 2 * variation.mean()}
 
-    start, data = jnp.full(shape, 0.5, jnp.float32), counts.astype(np.float32)
+    start, data = jnp.full(shape, 0.5, dtype), counts.astype(dtype)
     return fit_problem("deblurring", lambda seed: start, metrics, _LARGE_BUDGET, data)
 
 

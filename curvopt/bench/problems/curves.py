@@ -45,6 +45,23 @@ class Fits(NamedTuple):
         errors = np.abs(np.asarray(found, float) - self.answers) / self.scales
         return np.nan_to_num(errors, nan=np.inf).max(-1)
 
+    def stationary(self, found: Any) -> np.ndarray:
+        """Whether a Newton step from each would gain under a thousandth of the loss."""
+
+        def expansion(params: jax.Array, data: tuple) -> tuple:
+            value, grads = jax.value_and_grad(self.loss)(params, data)
+            return value, grads, jax.hessian(self.loss)(params, data)
+
+        with enable_x64(True):
+            parts = jax.jit(jax.vmap(expansion))(np.asarray(found, float), self.data)
+        values, grads, hessians = (np.nan_to_num(np.asarray(part)) for part in parts)
+        scales = np.sqrt(np.abs(np.diagonal(hessians, 0, 1, 2))) + np.finfo(float).tiny
+        scaled = hessians / scales[:, None] / scales[..., None]
+        curvatures, axes = np.linalg.eigh(np.nan_to_num(scaled))
+        slopes = np.einsum("ki,kij->kj", grads / scales, axes)
+        gains = np.sum(slopes**2 / np.maximum(np.abs(curvatures), 1e-14), 1) / 2
+        return gains < 1e-3 * values
+
 
 def _rational(b: Any, x: Any) -> jax.Array:
     top, bottom = jnp.split(b, [len(b) // 2 + 1])

@@ -17,7 +17,8 @@ from curvopt.bench.errors import BenchError
 class Source(NamedTuple):
     """One file: its place under a data folder or the cache, and its origin.
 
-    The MD5 is of the content after gunzip, since mirrors compress differently.
+    The MD5 is of the content after gunzip, since mirrors compress differently, and of
+    text with Unix line ends.
     """
 
     path: str
@@ -142,6 +143,8 @@ def _verified(path: Path, source: Source, advice: str, what: str = "") -> bytes:
         content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise BenchError(f"{what} is cut off or damaged ({error}). {advice}") from error
+    if not source.path.endswith(".gz"):
+        content = content.replace(b"\r\n", b"\n")
     found = hashlib.md5(content, usedforsecurity=False).hexdigest()
     if found != source.md5:
         raise BenchError(

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from curvopt.bench.racing.runner import Runner
 from curvopt.bench.racing.tuning import Search
 from curvopt.bench.reports.report import Report
 from curvopt.core import checks
+from curvopt.core.precision import at_full_precision
 from curvopt.core.trees import Tree
 
 # A user's loss may be in any units, so the grid may grow by a factor of 3¹⁸.
@@ -106,6 +107,8 @@ def compare(
     given = {"validation": validation, "test": test}
     sets = splits.split(batches, batch_size, steps, given, lambda b: probe(start, b))
     problem = Problem("compare", init, metrics, int(steps), *sets)
+    if not problem.noisy:
+        problem = replace(problem, metrics=at_full_precision(metrics))
     field = field or entrants.entrants(entrants.defaults(start, not problem.noisy))
     runs = tuple(range(seeds if seeded or problem.noisy else 1))
 

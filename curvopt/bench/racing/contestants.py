@@ -1,13 +1,15 @@
 """Our optimizers as contestants, and the whole field by its command-line names."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import curvopt
 from curvopt.bench.baselines.optimizers import ADAM, ADAMW, MUON, SGD
 from curvopt.bench.racing.fitter import fitter
-from curvopt.bench.racing.problem import Contestant
+from curvopt.bench.racing.problem import Contestant, Problem
+from curvopt.bench.racing.trainer import Loop
 
 # Each rate is near the best on the training workloads, so that tuning is short.
 ROC = Contestant("ROC", curvopt.roc, 1.0)
@@ -33,7 +35,17 @@ NAMED = {
 }
 Name: Any = Literal[*NAMED]
 
-QUASI_NEWTON = Contestant("quasi_newton", lambda _: curvopt.quasi_newton(), loop=fitter)
+
+def _within_bounds(problem: Problem, solver: Contestant) -> Loop:
+    build = partial(solver.build, bounds=problem.bounds)
+    return fitter(problem, replace(solver, build=build))
+
+
+QUASI_NEWTON = Contestant(
+    "quasi_newton",
+    lambda _, **options: curvopt.quasi_newton(**options),
+    loop=_within_bounds,
+)
 
 
 def named(*names: str) -> list[Contestant]:

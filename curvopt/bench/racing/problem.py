@@ -9,6 +9,7 @@ import jax
 import jax.experimental
 import numpy as np
 
+from curvopt.core.precision import at_full_precision
 from curvopt.core.trees import Tree
 
 Metrics = Mapping[str, jax.Array]
@@ -37,6 +38,7 @@ class Problem:
       tolerance: If set, a run ends at the first loss below it.
       is_fit: Whether `steps` counts evaluations on all of `train`, a line search's
         too. A fit is judged by its lowest loss.
+      bounds: A fit's (lower, upper), if it has any.
     """
 
     name: str
@@ -51,6 +53,7 @@ class Problem:
     scheduled: bool = True
     tolerance: float | None = None
     is_fit: bool = False
+    bounds: tuple | None = None
 
     def loss(self, params: Tree, batch: Any) -> jax.Array:
         """The metric that is minimised."""
@@ -89,6 +92,7 @@ def fit_problem(
 ) -> Problem:
     """A full-batch fit, which is tested on the data that it minimises."""
     data = jax.device_put(data)
+    metrics = at_full_precision(metrics)
     return Problem(
         name, init, metrics, evaluations, data, 0, {"test": data}, is_fit=True
     )

@@ -1,7 +1,6 @@
 """`curvopt bench fit`: evaluations and seconds to a target, on the full batch."""
 
 import dataclasses
-import itertools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,13 @@ from typing import Literal, get_args
 import jax
 from cyclopts.types import PositiveInt
 
-from curvopt.bench.baselines.solvers import LBFGSB, OPTAX_LBFGS, SCIPY_SIZE, SOLVERS
+from curvopt.bench.baselines.solvers import (
+    LBFGSB,
+    LBFGSB_100,
+    OPTAX_LBFGS,
+    SOLVERS,
+    STRONGEST,
+)
 from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import convex, cutest, pinns
 from curvopt.bench.racing.contestants import QUASI_NEWTON
@@ -25,12 +30,15 @@ from curvopt.bench.reports.report import Report
 from curvopt.bench.reports.tables import median_and_range
 from curvopt.bench.suites.options import Data, Out
 
-Group = Literal["regressions", "pinns", "large", "cutest"]
+Group = Literal["regressions", "pinns", "large", "cutest", "cutest-bounded"]
 FIELD = QUASI_NEWTON, *SOLVERS
+COLLECTIONS = {
+    "cutest": (QUASI_NEWTON, *STRONGEST),
+    "cutest-bounded": (QUASI_NEWTON, LBFGSB, LBFGSB_100),
+}
 # Many rates may end on the same loss, so the best need have no worse one beside it.
 SEARCH = Search(trials=5, ratio=10, score=lambda trial: (trial.lowest,), strict=False)
 SOLVED = 1e-6  # The share of the way from the best loss found to the start.
-HELD_OUT_FROM = "M"  # Defaults were chosen on the CUTEst names before this.
 
 
 def fit(
@@ -43,7 +51,7 @@ def fit(
     """quasi_newton beside SciPy, Optax, Optimistix and tuned Adam, on the full batch.
 
     Args:
-      groups: Which problems to run. By default, all. "cutest" needs its own extra.
+      groups: Which problems to run. By default, all. CUTEst needs its own extra.
       problem: Run only these, by their names in the tables. By default, all.
       evaluations: The budget of a run, in place of each problem's own.
     """
@@ -61,14 +69,15 @@ def fit(
             if "regressions" in names:
                 regressions(report, chosen(convex.regressions()))
             if "pinns" in names:
-                timed(report, "pinns", chosen(pinns.problems()), LBFGSB, range(3))
+                timed(report, "pinns", chosen(pinns.problems()), LBFGSB_100, range(3))
         if large:
             large.append(convex.deblurring())
             timed(report, "large", chosen(large), OPTAX_LBFGS, [0])
-        if "cutest" in names:
+        for name in filter(COLLECTIONS.__contains__, names):
             with enable_x64(True):
-                choice = Results(out / "cutest-gradient-seconds.json")
-                collection(report, chosen(cutest.problems(choice)))
+                choice = Results(out / f"{name}-gradient-seconds.json")
+                problems = cutest.problems(choice, bounded=name != "cutest")
+                collection(report, name, chosen(problems), COLLECTIONS[name])
 
 
 def regressions(report: Report, problems: Sequence[Problem]) -> None:
@@ -118,36 +127,44 @@ def timed(
     report.plot(name, figure)
 
 
-def collection(report: Report, problems: Sequence[Problem]) -> None:
+def collection(
+    report: Report, name: str, problems: Sequence[Problem], field: Sequence[Contestant]
+) -> None:
     """Reports how many problems each solver solves, and its gain over L-BFGS-B."""
     counts = {}
     for problem in report.track(problems, description="CUTEst"):
-        runner = Runner(problem, report, report.out / "cutest")
-        # On such cheap losses, the dense peers' own steps would take most of the time.
-        small = runner.parameters <= SCIPY_SIZE
-        field = [s for s in FIELD if small or s.most_variables == math.inf]
-        counts[problem] = _to_solve(runner, field)
+        counts[problem] = _to_solve(Runner(problem, report, report.out / name), field)
         # Nothing compiled for this problem is of use for the next.
         jax.clear_caches()
-    groups = {
-        "All": problems,
-        f"Before {HELD_OUT_FROM}": [p for p in problems if p.name < HELD_OUT_FROM],
-        f"From {HELD_OUT_FROM}": [p for p in problems if p.name >= HELD_OUT_FROM],
-        "Run by all": [p for p in problems if len(counts[p]) == len(FIELD)],
-    }
-    rows = {solver: {"Solver": solver.name} for solver in FIELD}
-    for (label, group), solver in itertools.product(groups.items(), FIELD):
-        if group and all(solver in counts[p] for p in group):
-            solved = sum(math.isfinite(counts[p][solver]) for p in group)
-            # A failure costs twice the budget.
-            gain = statistics.geometric_mean(
-                min(counts[p][LBFGSB], 2 * p.steps)
-                / min(counts[p][solver], 2 * p.steps)
-                for p in group
-            )
-            rows[solver][f"{label} ({len(group)})"] = f"{solved}, {gain:.2f}"
-    title = "CUTEst: problems solved, and the gain over L-BFGS-B"
-    report.table("cutest", title, list(rows.values()))
+
+    def cell(solver: Contestant, group: Sequence[Problem]) -> str:
+        if not group or any(solver not in counts[p] for p in group):
+            return ""
+        solved = sum(math.isfinite(counts[p][solver]) for p in group)
+        # A failure costs twice the budget.
+        gain = statistics.geometric_mean(
+            min(counts[p][LBFGSB], 2 * p.steps) / min(counts[p][solver], 2 * p.steps)
+            for p in group
+        )
+        return f"{solved}, {gain:.2f}"
+
+    def solved_by_both(solver: Contestant) -> list[Problem]:
+        pairs = {
+            p: counts[p].get(solver, math.inf) + counts[p][LBFGSB] for p in problems
+        }
+        return [p for p in problems if math.isfinite(pairs[p])]
+
+    shared = [p for p in problems if len(counts[p]) == len(field)]
+    rows = [
+        {
+            "Solver": solver.name,
+            f"All ({len(problems)})": cell(solver, problems),
+            f"Run by all ({len(shared)})": cell(solver, shared),
+            "Solved by L-BFGS-B too": cell(solver, solved_by_both(solver)),
+        }
+        for solver in field
+    ]
+    report.table(name, f"{name}: problems solved, and the gain over L-BFGS-B", rows)
 
 
 def _fits(
