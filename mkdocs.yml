@@ -6,6 +6,7 @@ use_directory_urls: false
 nav:
   - index.md
   - install.md
+  - minimize.md
   - compare.md
   - Optimizers:
       - quasi-newton.md

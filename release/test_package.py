@@ -21,7 +21,7 @@ assert added - sys.stdlib_module_names == {"curvopt"}, added
 x = jnp.ones((2, 2))
 rated = curvopt.roc, curvopt.angulargrad, curvopt.kronecker
 for tx in curvopt.quasi_newton(), *(build(0.1) for build in rated):
-    assert (tx.update(x, tx.init(x), x)[0] < 0).all()
+    assert (tx.update(x, tx.init(x), x, value=1.0)[0] < 0).all()
 print(curvopt.__path__[0])
 """
 COMPARE = """

@@ -83,6 +83,7 @@ def test_best_params_needs_exactly_one_state():
             curvopt.best_params(other.init(params))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", [t for t in RECIPES if RECIPES[t] and t != "Recipes"])
 def test_recipes(title):
     expected = (None, 0.5) if title == "Bounds" else (2, 0.7)
