@@ -44,7 +44,11 @@ def arrays_per_leaf(name: str, prefix: Tree, tree: Tree, default: Any) -> list:
         return array
 
     def spread(path: tuple, entry: Any, subtree: Tree) -> None:
-        found.extend([as_array(entry)] * len(jax.tree.leaves(subtree)))
+        array, parts = as_array(entry), jax.tree.leaves(subtree)
+        # A list of numbers is often meant as a vector.
+        is_vector = isinstance(subtree, (list, tuple)) and not any(map(np.ndim, parts))
+        matches = is_vector and array.shape == (len(parts),)
+        found.extend(array if matches else [array] * len(parts))
 
     found: list = []
     try:

@@ -18,6 +18,8 @@ Objective = Callable[..., tuple[jax.Array, Tree]]
 # Real coordinates: the most whose Hessian is formed for a derivative, and for errors.
 _DENSE_AT_MOST, COVARIANCE_AT_MOST = 1_000, 10_000
 _COLUMNS_AT_ONCE = 16
+# Rounds of random products that find the params' scales. Each halves their log error.
+_SCALING_ROUNDS, _SCALING_PROBES = 8, 4
 
 
 class Solution(NamedTuple):
@@ -26,12 +28,10 @@ class Solution(NamedTuple):
     Attributes:
       params: The free leaves.
       outputs: The loss and its aux there.
-      diagonal: The optimizer's guess at the inverse Hessian's, up to a factor.
     """
 
     params: Leaves
     outputs: tuple[jax.Array, Tree]
-    diagonal: Leaves
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -62,11 +62,13 @@ def _implicit_function_theorem(
 
     def solve(product: Callable, right: jax.Array) -> jax.Array:
         if x.size <= _DENSE_AT_MOST:
-            return _pseudo_inverse(_matrix(product, x))[0] @ right
-        return _conjugate_gradients(product, right, _as_reals(solution.diagonal)[0])
+            return _pseudo_inverse(product, x)[0] @ right
+        return _conjugate_gradients(product, right)
 
     product = _hessian_product(lambda x: gradient(x, inputs), x, free)
-    moved = jax.lax.custom_linear_solve(product, -pull * free, solve, symmetric=True)
+    moved = jax.lax.custom_linear_solve(
+        product, jnp.where(free, -pull, 0), solve, symmetric=True
+    )
     tangent = unravel(jnp.where(free, moved, held_tangent))
     changes = jax.jvp(objective, (params, *inputs), (tangent, *input_tangents))[1]
     return (params, outputs), (tangent, changes)
@@ -84,8 +86,7 @@ def covariance(
     gradient, free = jax.grad(lambda x: loss(unravel(x))), jnp.ones(x.shape, bool)
     if bounds is not None:
         free = ~jnp.logical_or(*_active(x, gradient(x), bounds, params))
-    hessian = _matrix(_hessian_product(gradient, x, free), x)
-    inverse, flat, concave = _pseudo_inverse(hessian)
+    inverse, flat, concave = _pseudo_inverse(_hessian_product(gradient, x, free), x)
     unknown = (flat | concave) & free
     inverse = jnp.where(unknown | unknown[:, None], jnp.nan, inverse)
     inverse = jnp.where(jnp.diag(flat & ~concave), jnp.inf, inverse)
@@ -126,32 +127,43 @@ def _hessian_product(gradient: Callable, x: jax.Array, free: jax.Array) -> Calla
     return product
 
 
-def _matrix(product: Callable, x: jax.Array) -> jax.Array:
-    columns = jnp.eye(x.size, dtype=x.dtype)
-    return jax.lax.map(product, columns, batch_size=min(x.size, _COLUMNS_AT_ONCE))
-
-
-def _pseudo_inverse(matrix: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _pseudo_inverse(
+    product: Callable, x: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Also which coordinates have a part in a flat direction, and in a concave one."""
-    eps = jnp.finfo(matrix.dtype).eps
+    eps, batch = jnp.finfo(x.dtype).eps, min(x.size, _COLUMNS_AT_ONCE)
+
+    def times(basis: jax.Array) -> jax.Array:
+        return jax.lax.map(product, basis.T, batch_size=batch).T
+
     # With a unit diagonal, what counts as flat does not depend on the params' units.
+    matrix = times(jnp.eye(x.size, dtype=x.dtype))
     diagonal = jnp.abs(jnp.diag(matrix))
-    scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    values, vectors = jnp.linalg.eigh(scale[:, None] * matrix * scale)
-    flat = jnp.abs(values) <= 8 * eps * jnp.abs(values).max()
-    inverse = (vectors * jnp.where(flat, 0, 1 / jnp.where(flat, 1, values))) @ vectors.T
-    shares = (jnp.sum(vectors**2 * part, 1) for part in (flat, ~flat & (values < 0)))
+    scale = jax.lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))[:, None]
+    values, vectors = jnp.linalg.eigh(scale * matrix * scale.T)
+    # The matrix loses a shallow valley to rounding, but a product along it does not.
+    floor = eps * jnp.maximum(jnp.abs(values).max(), 1)
+    basis = scale * vectors * jax.lax.rsqrt(jnp.maximum(jnp.abs(values), floor))
+    values, vectors = jnp.linalg.eigh(basis.T @ times(basis))
+    flat, basis = jnp.abs(values) <= 8 * eps**0.5, basis @ vectors
+    inverse = (basis * jnp.where(flat, 0, 1 / jnp.where(flat, 1, values))) @ basis.T
+    squares = (basis / scale) ** 2 / jnp.sum((basis / scale) ** 2, 0)
+    shares = (jnp.sum(squares * part, 1) for part in (flat, ~flat & (values < 0)))
     in_flat, in_concave = (share > eps**0.5 for share in shares)
-    return scale[:, None] * inverse * scale, in_flat, in_concave
+    return inverse, in_flat, in_concave
 
 
-def _conjugate_gradients(
-    product: Callable, right: jax.Array, diagonal: jax.Array
-) -> jax.Array:
+def _conjugate_gradients(product: Callable, right: jax.Array) -> jax.Array:
     """NaN, rather than a wrong answer, if they do not converge."""
     eps = jnp.finfo(right.dtype).eps
-    scale = jnp.sqrt(jnp.where(diagonal > 0, diagonal, diagonal.max()))
-    scale = jnp.where(scale > 0, scale, 1)
+
+    def equilibrated(scale: jax.Array, key: jax.Array) -> tuple[jax.Array, None]:
+        signs = jax.random.rademacher(key, (_SCALING_PROBES, right.size), right.dtype)
+        rows = scale * jnp.abs(jax.vmap(product)(scale * signs)).mean(0)
+        return scale * jax.lax.rsqrt(jnp.where(rows > 0, rows, 1)), None
+
+    keys = jax.random.split(jax.random.key(0), _SCALING_ROUNDS)
+    scale, _ = jax.lax.scan(equilibrated, jnp.ones(right.shape, right.dtype), keys)
 
     def scaled(v: jax.Array) -> jax.Array:
         return scale * product(scale * v)

@@ -40,7 +40,7 @@ def minimize(
     memory: int | None = None,
     progress: bool = True,
 ) -> Result:
-    """Finds a local minimum of a smooth, deterministic loss, with `quasi_newton`.
+    """Descends to a stationary point of a smooth, deterministic loss.
 
     The params and the loss may be in any units. It works under `jit` and `vmap`. The
     result's `params`, `value` and `aux` have derivatives, by the implicit function
@@ -117,7 +117,7 @@ class _Program:
         self._model, self._memory = model, memory
         self._traced_loss = jax.jit(self._loss)
         self.start = jax.jit(at_full_precision(self._start))
-        self.advance = jax.jit(at_full_precision(self._advance), donate_argnums=2)
+        self.advance = jax.jit(at_full_precision(self._advance))
         self.result = jax.jit(at_full_precision(self._result))
 
     def _loss(self, free: Leaves, given: Leaves) -> tuple[jax.Array, Tree]:
@@ -176,13 +176,9 @@ class _Program:
 
     def _result(self, arrays: Arrays, run: loop.Run) -> Result:
         objective, inputs = self._closed(arrays)
-        state, unpack = (
-            run.state,
-            problem.packing(jax.lax.stop_gradient(_strong(arrays.free)))[1],
-        )
-        solution = derivatives.Solution(
-            unpack(state.best_params), run.outputs, unpack(state.limited_model.diagonal)
-        )
+        state = run.state
+        _, unpack = problem.packing(jax.lax.stop_gradient(_strong(arrays.free)))
+        solution = derivatives.Solution(unpack(state.best_params), run.outputs)
         best, (value, aux) = derivatives.implicit(
             objective, solution, inputs, arrays.bounds
         )

@@ -130,9 +130,10 @@ def _is_array(leaf: Any) -> bool:
 
 
 def is_number(leaf: Any) -> bool:
-    """Booleans and random keys are not."""
+    """Booleans, random keys and their unsigned counters are not."""
     if _is_array(leaf):
-        return jnp.issubdtype(leaf.dtype, jnp.number)
+        kinds = jnp.inexact, jnp.signedinteger
+        return any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds)
     return isinstance(leaf, (int, float, complex)) and not isinstance(leaf, bool)
 
 

@@ -7,6 +7,9 @@ keeps the old data when a notebook rebinds a name that the function reads.
 import collections
 import contextlib
 import functools
+import site
+import sys
+import sysconfig
 import types
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -18,7 +21,8 @@ import numpy as np
 Program = TypeVar("Program")
 # Each holds on to its function's data.
 _MOST_KEPT = 32
-_DEEPEST = 8
+_DEEPEST = 12
+_LIBRARIES = (*site.getsitepackages(), sysconfig.get_path("stdlib"))
 _programs: collections.OrderedDict = collections.OrderedDict()
 
 
@@ -52,7 +56,7 @@ def _fingerprint(root: Any) -> tuple[Hashable, list]:
         seen[id(x)] = len(seen), x
         if isinstance(x, np.ndarray) and not x.dtype.hasobject:
             return x.shape, x.dtype, id(x), zlib.crc32(np.ravel(x).view(np.uint8).data)
-        if depth == _DEEPEST or isinstance(x, (jax.Array, types.ModuleType, type)):
+        if depth == _DEEPEST or isinstance(x, (jax.Array, types.ModuleType)):
             return id(x)
         identity, parts = _parts(x)
         return identity, *(key(part, depth + 1) for part in parts)
@@ -67,17 +71,41 @@ def _parts(x: Any) -> tuple[Any, list]:
         for cell in x.__closure__ or ():
             with contextlib.suppress(ValueError):  # It is not yet bound.
                 cells.append(cell.cell_contents)
-        named = [x.__globals__.get(name) for name in _names(x.__code__)]
-        return x.__code__, [*cells, *named, x.__defaults__, x.__kwdefaults__]
-    if isinstance(x, types.MethodType):
-        return type(x), [x.__func__, x.__self__]
+        return x.__code__, [*_named(x, cells), x.__defaults__, x.__kwdefaults__]
+    if isinstance(x, (types.MethodType, staticmethod, classmethod, property)):
+        return type(x), [getattr(x, n, None) for n in ("__func__", "__self__", "fget")]
+    if isinstance(x, type):
+        own = (kind for kind in x.__mro__ if not _is_library(kind.__module__))
+        return id(x), [value for kind in own for value in vars(kind).values()]
     if isinstance(x, functools.partial):
         return type(x), [x.func, x.args, x.keywords]
     if type(x) in (list, tuple, dict):
         return type(x), [*x, *x.values()] if isinstance(x, dict) else list(x)
     if isinstance(x, (list, tuple, dict)):
         return id(x), list(x.values() if isinstance(x, dict) else x)
-    return id(x), list(getattr(x, "__dict__", {}).values())
+    return id(x), [type(x), *getattr(x, "__dict__", {}).values()]
+
+
+def _named(function: types.FunctionType, cells: list) -> list:
+    """The cells, and the globals and module attributes that a user's function names."""
+    if _is_library(function.__globals__.get("__name__")):
+        return cells
+    names, visited = list(_names(function.__code__)), set()
+    found = cells + [function.__globals__.get(name) for name in names]
+    for value in found:
+        if isinstance(value, types.ModuleType) and value not in visited:
+            visited.add(value)
+            if not _is_library(value.__name__):
+                found += map(vars(value).get, names)
+    return found
+
+
+@functools.cache
+def _is_library(module: str | None) -> bool:
+    """Whether it is installed, so that its own variables will not change."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    installed = module != "__main__" and path.startswith(_LIBRARIES)
+    return installed or module in sys.builtin_module_names
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

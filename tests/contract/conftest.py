@@ -4,12 +4,13 @@ from tests.contract.optimizers import OPTIMIZERS
 from tests.helpers import random_tree
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=[pytest.mark.slow] * ("variant" in optimizer.traits))
-        for name, optimizer in OPTIMIZERS.items()
-    ]
-)
+def marks(optimizer):
+    if "variant" in optimizer.traits:
+        return [pytest.mark.slow, pytest.mark.variant]
+    return [pytest.mark.slow] * ("search" in optimizer.traits)
+
+
+@pytest.fixture(params=[pytest.param(k, marks=marks(v)) for k, v in OPTIMIZERS.items()])
 def name(request):
     return request.param
 

@@ -80,3 +80,40 @@ def test_covariance_in_any_units_with_fixed_and_undetermined_params():
     errors = result.standard_errors
     np.testing.assert_allclose(errors["w"], np.sqrt(np.diag(expected)), rtol=1e-8)
     assert (errors["penalty"], errors["y"], errors["z"]) == (0, 0, np.inf)
+
+
+def test_a_valley_too_shallow_for_the_hessian_in_float32():
+    years = np.arange(2016.0, 2021)
+
+    def line(slope):
+        def loss(p):
+            return jnp.sum((p[0] + p[1] * years - slope * (years - 2016)) ** 2) / 2
+
+        result = curvopt.minimize(loss, jnp.zeros(2), covariance=True)
+        return result.params[1], result.standard_errors[1]
+
+    with jax.enable_x64(False):
+        derivative, error = jax.grad(line, has_aux=True)(2.0)
+    assert (derivative, error) == pytest.approx((1, 10**-0.5), rel=1e-2)
+
+
+def test_many_params_in_any_units_from_a_start_at_the_solution():
+    units = np.geomspace(1e-9, 1e9, 1500)
+
+    def mean(target):
+        result = curvopt.minimize(
+            lambda x: jnp.sum((x / units - target) ** 2), 0 * units
+        )
+        return jnp.mean(result.params / units)
+
+    assert jax.grad(mean)(0.0) == pytest.approx(1, rel=1e-6)
+
+
+def test_infinite_curvature_on_an_active_bound():
+    def solution(target):
+        def loss(x):
+            return (x[0] - target) ** 2 + x[1] ** 1.5 + x[1]
+
+        return curvopt.minimize(loss, jnp.ones(2), bounds=(0, None)).params
+
+    np.testing.assert_allclose(jax.jacfwd(solution)(2.0), [1, 0])

@@ -81,6 +81,11 @@ def test_the_loss_is_never_evaluated_outside_the_bounds():
     assert result.params[0] == np.float32(0.7)
 
 
+def test_a_list_of_numbers_takes_arrays_as_bounds():
+    result = curvopt.minimize(rosenbrock, [0, 0], bounds=(None, np.array([0.5, 2])))
+    assert result.params == pytest.approx([0.5, 0.25], rel=1e-4)
+
+
 def test_fixed_leaves_and_entries_keep_their_values():
     start = {"a": jnp.zeros(3), "b": 4.0, "n": 2}
     fixed = {"a": np.array([False, True, False]), "b": True, "n": True}

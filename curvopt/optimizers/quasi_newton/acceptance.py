@@ -11,6 +11,9 @@ from curvopt.optimizers.quasi_newton.step_length import Line
 
 # Errors of up to this many roundings are put down to noise.
 ROUNDINGS = 8
+# A step that is worth more than this share of the loss never is. One param's rounding
+# can be large beside what the others still have to gain.
+SLIGHT = 1e-3
 # The share of the promised fall that a trial must deliver: Armijo's condition.
 _DECREASE = 1e-4
 # One that ends where the loss is level must deliver far more, as a minimum would. If
@@ -63,6 +66,7 @@ class Verdict(NamedTuple):
     def shows_curvature(self, seen: Evaluation, eps: float) -> jax.Array:
         """Whether the models should learn from the step to it."""
         resolved = self.line.fall > ROUNDINGS * eps * seen.sensitivity
+        resolved |= self.line.fall > SLIGHT * jnp.abs(seen.value)
         return self.lower & ~self.renewed & ~self.line.steep & resolved
 
 
@@ -79,6 +83,7 @@ def judge(
     comparable = state.has_value & ~announced & seen.finite
     rise = jnp.where(comparable, seen.value - state.best_value, 0)
     least, most = _noise(state, seen)
+    most += jnp.where(trial, _cancellation(rise, state.reach, seen.value_eps), 0)
     # Only a step too short for the loss to resolve is left wholly to its slopes.
     short = jnp.abs(seen.slope_before) + jnp.abs(seen.slope_after) < most
     noise = jnp.where(comparable, jnp.where(short, most, least), jnp.inf)
@@ -112,3 +117,12 @@ def _noise(state: SearchState, seen: Evaluation) -> tuple[jax.Array, jax.Array]:
     terms = jnp.minimum(seen.stiffness, 10 * unit)
     relative = max(eps ** (2 / 3), _SOLVER_NOISE)
     return least, least + relative * level + ROUNDINGS * eps * (residuals + terms)
+
+
+def _cancellation(rise: jax.Array, unit: jax.Array, eps: float) -> jax.Array:
+    """The rounding of terms that cancel, as in 1 − cos x. Its last bits show it."""
+    rise, unit = jax.lax.stop_gradient((rise, unit))
+    whole = jnp.dtype(f"int{8 * rise.dtype.itemsize}")
+    bits = (jnp.frexp(rise)[0] * (2 / jnp.finfo(rise.dtype).eps)).astype(whole)
+    last_bit = rise * ((bits & -bits) / bits)
+    return ROUNDINGS * jnp.fmin(last_bit, eps * unit)

@@ -45,13 +45,15 @@ def advance(
     grad_norm = jnp.where(accepted, seen.grad_norm, state.best_grad_norm)
     flat = (accepted | back) & (grad_norm <= tolerance)
     idle = jnp.where(flat & accepted, 0, progress.idle_trials)
-    restart = test.failed & (idle < 2 * PATIENCE) & ~flat
+    # A model that misjudged a scale may also have missed a valley, as probes do.
+    doubted = test.failed | test.passed & test.misjudged
+    restart = doubted & (idle < 2 * PATIENCE) & ~flat
 
     in_a_row = state.rejected_in_a_row + (rejected | verdict.probe)
     in_a_row = jnp.where(verdict.lower | verdict.surprised | seen.moved, 0, in_a_row)
     # A step that did not start downhill comes of an inexact landing: it has no line.
     retreat = rejected & (verdict.line.fall > 0) & (in_a_row % _SUSPICIOUS != 0)
-    share = step_length.backtrack(verdict.line, in_a_row)
+    share = step_length.backtrack(verdict.line, in_a_row, seen.met_bound)
 
     # It stays stopped until the objective, the params or the tolerance change.
     stays = state.is_in(*_STOPPED) & ~verdict.renewed & ~verdict.elsewhere
@@ -70,8 +72,8 @@ def advance(
         (confirming & (in_a_row > needed), Phase.CONVERGED),
         (stays, state.phase),
         (sure, Phase.CONVERGED),
-        (flat | test.passed & ~test.runaway, Phase.CONFIRMING),
         (restart, Phase.TRIAL),
+        (flat | test.passed & ~test.runaway, Phase.CONFIRMING),
         ((test.passed | test.failed) & test.runaway, Phase.UNBOUNDED),
         (test.failed, Phase.STALLED),
         (progress.ended | verdict.probe, Phase.PROBE),

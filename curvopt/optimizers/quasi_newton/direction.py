@@ -49,7 +49,7 @@ def next_trial(
 ) -> tuple[Models, Vector, jax.Array]:
     """The models after the lesson, where they lead, and the curvature they expect."""
     g = box.free_gradient(*best)
-    models = _learn(models, space, box, lesson, Point(best.x, g))
+    models, pair = _learn(models, space, box, lesson, Point(best.x, g))
     diagonal, times = models.limited.diagonal, functools.partial(_times, models, space)
 
     def along(step: Vector, length: jax.Array) -> Vector:
@@ -59,7 +59,7 @@ def next_trial(
     fall = space.dot(step, g)
     # Rounding can spoil a model. Its diagonal then stands in, and it restarts.
     spoiled = needed & ~((fall > 0) & jnp.isfinite(fall))
-    model = models.limited._replace(pairs=jnp.where(spoiled, 0, models.limited.pairs))
+    model = _restarted(models, pair, spoiled)
     length = limits.length(fall)
     if box.bounded:
         # The bounds may take away most of the fall, so the trust region comes last.
@@ -98,7 +98,8 @@ def _times(models: Models, space: Space, vector: Vector) -> Vector:
 
 def _learn(
     models: Models, space: Space, box: Box, lesson: Lesson, best: Point
-) -> Models:
+) -> tuple[Models, limited.Pair]:
+    """Also the pair that they learned, whose curvature is 0 if there was none."""
     (model, matrix), info = models, jnp.finfo(space.dtype)
     s, y, expected, wanted = lesson
     if box.bounded:
@@ -130,7 +131,7 @@ def _learn(
     diagonal, entry = when(wanted, read, lambda: (model.diagonal, nothing))
     model = model._replace(diagonal=diagonal)
     if matrix is None:
-        return Models(limited.learn(model, entry, wanted), None)
+        return Models(limited.learn(model, entry, wanted), None), pair
 
     model = when(~warm, lambda: limited.learn(model, entry, wanted), lambda: model)
     hy = when(
@@ -138,4 +139,18 @@ def _learn(
     )
     update = dense.broyden(pair, hy, expected, wanted & warm)
     matrix, model = dense.learn(matrix, model, space, update, wanted & warm, warm)
-    return Models(model, matrix)
+    return Models(model, matrix), pair._replace(
+        curvature=jnp.where(wanted, curvature, 0)
+    )
+
+
+def _restarted(
+    models: Models, last: limited.Pair, spoiled: jax.Array
+) -> limited.LimitedModelState:
+    """A matrix is spoiled by a narrow valley, so the step along it is worth keeping."""
+    model = models.limited._replace(pairs=jnp.where(spoiled, 0, models.limited.pairs))
+    if models.matrix is None:
+        return model
+    entry = limited.Entry(last, jnp.zeros_like(model.pair_curvatures))
+    kept = spoiled & (last.curvature > 0)
+    return when(kept, lambda: limited.learn(model, entry, kept), lambda: model)

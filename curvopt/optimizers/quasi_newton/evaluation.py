@@ -39,6 +39,7 @@ class Evaluation(NamedTuple):
       value_eps: The relative rounding of the loss.
       finite: Whether the loss and the gradient g are.
       outside: Whether x is outside the bounds.
+      met_bound: Whether the step ended on a bound.
       moved: Whether x is not where the last update put it, or the bounds have moved.
       at_best: Whether x is the best point, to rounding.
       grad_norm: ‖g‖, for g projected by the bounds.
@@ -55,6 +56,7 @@ class Evaluation(NamedTuple):
     value_eps: float
     finite: jax.Array
     outside: jax.Array
+    met_bound: jax.Array
     moved: jax.Array
     at_best: jax.Array
     grad_norm: jax.Array
@@ -106,6 +108,9 @@ def measure(
         size = jnp.abs(point) + 100 * jnp.abs(point - best)
         return jnp.abs(x - point) > 4 * (rounding.eps * size + rounding.tiny)
 
+    def arrived(x: jax.Array, best: jax.Array, *ends: jax.Array) -> jax.Array:
+        return (x != best) & ((x == ends[0]) | (x == ends[1]))
+
     def infeasible(point: Vector) -> jax.Array:
         if not box.bounded:
             return jnp.array(False)
@@ -125,6 +130,9 @@ def measure(
         value_eps=max(float(info.eps), Rounding.of(value).eps),
         finite=jnp.isfinite(mean) & jnp.isfinite(value.astype(space.dtype)),
         outside=infeasible(x),
+        met_bound=space.any(arrived, x, best, *box)
+        if box.bounded
+        else jnp.array(False),
         moved=space.any(apart, x, aimed, best) | infeasible(best),
         at_best=at_best,
         grad_norm=jnp.minimum(norm, info.max),

@@ -24,6 +24,8 @@ _MOST_DISTINCT = 8
 _CHANCE = 4.0
 # A slope that changed by less than this share of itself was left alone.
 _UNCHANGED = 0.01
+# A diagonal must fit a pair this many times better than one scale for all would.
+_CLEARLY = 2
 # How many pairs judge an entry, and the most by which they can find it too small.
 _JUDGES, _MOST_SHORTFALL = 10, 256.0
 # Entries. Fewer pairs judge where more would not stay in a CPU's cache.
@@ -115,6 +117,8 @@ def learned(
     stiffening = space.sum(lambda d, y: y * (d * y), old, y) / curvature
     total = space.sum(energy, old, s)
     typical = space.sum(lambda s: s * (s / total), s) / stiffening
+    # Entries that drift apart for no clear gain are drawn together again.
+    uniform = space.sum(lambda y: y * (y / curvature), y) * typical < _CLEARLY
     ages = jnp.arange(min(_JUDGES, memory // 2, _CACHED // max(space.size, 1)))
     places = (model.pairs - 1 - ages) % memory
     counts = (ages < model.pairs) & has_pairs
@@ -132,10 +136,9 @@ def learned(
         change = stiffening * (1 - energy(d, s) / total) + (d * y) * (y / curvature)
         new = d / jnp.maximum(change, info.eps)
         moves, responses = recent(param_changes, s), new * recent(grad_changes, y)
-        shortfall = moves / jnp.where(responses > 0, responses, jnp.inf)
+        shortfall = moves / jnp.where((responses > 0) & (s != 0), responses, jnp.inf)
         new *= jnp.sqrt(jnp.sqrt(jnp.clip(shortfall, 1, _MOST_SHORTFALL)))
-        # One that had no part in the step, as on a bound, has shown no room to grow.
-        new = jnp.where(s == 0, jnp.minimum(new, d), new)
+        new = jnp.where(uniform, safe_sqrt(new) * safe_sqrt(typical), new)
         # With this entry, its parameter alone would account for the pair's curvature.
         squares = y * (y / curvature) + g * (g / curvature)
         sloped = squares > info.tiny

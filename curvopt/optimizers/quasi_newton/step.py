@@ -162,15 +162,10 @@ def _on_vectors(
     voided = verdict.renewed & (model.pairs > 0) & (state.rejected_in_a_row < 2)
 
     def kept_scale() -> tuple[Vector, jax.Array, jax.Array]:
-        diagonal = scaling.grown(
-            model.diagonal, here.g, y, verdict.too_short & (model.pairs == 0)
-        )
+        early = (model.pairs == 0) & (old.search.rejected_in_a_row == 0)
+        diagonal = scaling.grown(test.diagonal, here.g, y, verdict.too_short & early)
         room = jnp.where(voided | move.restart, jnp.finfo(space.dtype).max, state.room)
-        return (
-            optax.tree.where(move.restart, test.diagonal, diagonal),
-            state.reach,
-            room,
-        )
+        return diagonal, state.reach, room
 
     unscaled = (model.pairs == 0) & (verdict.elsewhere | (seen.scaled_grad_norm == 0))
     diagonal, unit, room = when(

@@ -58,7 +58,7 @@ class Line(NamedTuple):
         return self.height < 100 * jnp.minimum(self.slope, -1)
 
 
-def backtrack(line: Line, rejections: jax.Array) -> jax.Array:
+def backtrack(line: Line, rejections: jax.Array, met_bound: jax.Array) -> jax.Array:
     """The share of a rejected step to try next: the minimum of −t + c tᵏ, for k ≥ 2.
 
     Each rejection in a row allows a deeper cut, since the step may be off by many
@@ -69,7 +69,9 @@ def backtrack(line: Line, rejections: jax.Array) -> jax.Array:
     haste = 0.2 ** jnp.clip(rejections - 2, 0, 4).astype(c.dtype)
     most = jnp.where(rejections > 1, 0.2 * haste, 0.7)
     place = jnp.clip((c * k) ** (-1 / (k - 1)), 0.01 * haste, most)
-    return jnp.where(line.readable, place, 0.1 * haste)
+    # A loss is often infinite just on its bound, as a logarithm is at zero.
+    blind = jnp.where(met_bound & (rejections == 1), 0.9, 0.1 * haste)
+    return jnp.where(line.readable, place, blind)
 
 
 def trust_region(

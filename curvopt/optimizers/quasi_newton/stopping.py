@@ -14,7 +14,7 @@ import optax
 
 from curvopt.core.vectors import Space, Vector
 from curvopt.optimizers.bounds import Box
-from curvopt.optimizers.quasi_newton.acceptance import ROUNDINGS, Verdict
+from curvopt.optimizers.quasi_newton.acceptance import ROUNDINGS, SLIGHT, Verdict
 from curvopt.optimizers.quasi_newton.evaluation import Evaluation, Point, Rounding
 from curvopt.optimizers.quasi_newton.search import SearchState
 
@@ -25,7 +25,7 @@ PATIENCE = 20
 _ROUNDING_WEIGHT = 7
 # By how many times itself a slope must change. Across a kink it changes by about two.
 _MARGIN = 4
-_MOST_PROBES = 10
+_MOST_PROBES, _MOST_RESIZING = 10, 1e3
 
 
 class Progress(NamedTuple):
@@ -42,13 +42,15 @@ class Test(NamedTuple):
     Attributes:
       passed: Every parameter is settled.
       failed: Some parameter will not be.
+      misjudged: The first probe, which the model sized, did not settle them all.
       runaway: The params or the loss are near the end of their dtype's range.
       step: If it goes on, from the best point to the next probe.
-      diagonal: If it failed, the model's diagonal with what the probe measured.
+      diagonal: The model's, with what the last probe measured.
     """
 
     passed: jax.Array
     failed: jax.Array
+    misjudged: jax.Array
     runaway: jax.Array
     step: Vector
     diagonal: Vector
@@ -57,7 +59,7 @@ class Test(NamedTuple):
     def not_run(cls, seen: Evaluation, diagonal: Vector) -> "Test":
         """Neither passed nor failed, in the types of a test that was run."""
         no = seen.finite & False
-        return cls(no, no, no, optax.tree.zeros_like(diagonal), diagonal)
+        return cls(no, no, no, no, optax.tree.zeros_like(diagonal), diagonal)
 
 
 def progress(
@@ -66,8 +68,9 @@ def progress(
     """Counts trials that bring neither a new lowest loss nor a new least gradient."""
     fall = verdict.line.fall
     rounding = fall <= (ROUNDINGS * eps) ** 2 * seen.stiffness
+    rounding &= fall <= SLIGHT * jnp.abs(state.best_value)
     # Among steps of rounding, small records come by chance.
-    needed = jnp.where(rounding, 0.5, ROUNDINGS * seen.value_eps)
+    needed = jnp.where(rounding, SLIGHT, ROUNDINGS * seen.value_eps)
     fell = state.best_value - seen.value > needed * jnp.abs(state.best_value)
     fell = verdict.lower & fell | verdict.renewed
     record = jnp.where(rounding, 0.5, 0.9) * state.least_grad_norm
@@ -126,17 +129,20 @@ def stationarity(
     def next_size(*pieces: jax.Array) -> jax.Array:
         x, g, s, y, d = pieces
         newton = jnp.where(d > 0, d * jnp.abs(g / unit), negligible)
-        least = jnp.maximum(negligible / 2 * jnp.abs(x), 1e-3 * newton)
+        least = jnp.maximum(max(negligible / 64, 2 * eps) * jnp.abs(x), 1e-3 * newton)
         least = jnp.maximum(least, 16 * rounding.tiny)
         # A slope may also die away, where the minimum lies at infinity.
         vanished = _MARGIN * jnp.abs(g + y) <= jnp.abs(g)
         settled = counts & ((jnp.abs(y) >= _MARGIN * jnp.abs(g)) | vanished)
         done = (g == 0) | ~first & (settled | (jnp.abs(s) < least / 2))
-        factor = jnp.where(
-            finite, jnp.clip(2 * _MARGIN * jnp.abs(g / y), 1e-3, 1e3), 0.01
-        )
-        size = jnp.where(first, 4 * _MARGIN * newton, factor * jnp.abs(s))
-        return jnp.where(done, 0, jnp.clip(size, least, info.max / 8))
+        most = jnp.where(energy <= allowed, _MOST_RESIZING, 1)
+        factor = jnp.clip(2 * _MARGIN * jnp.abs(g / y), 1 / _MOST_RESIZING, most)
+        size = jnp.where(finite, factor, 0.01) * jnp.abs(s)
+        size = jnp.maximum(jnp.where(first, 4 * _MARGIN * newton, size), least)
+        # Neighbours that moved alike could leave each other's slopes as they were.
+        places = jnp.arange(x.size, dtype=x.dtype).reshape(x.shape)
+        size *= 1 + jnp.sin(places * places + probes) ** 2
+        return jnp.where(done, 0, jnp.minimum(size, info.max / 8))
 
     def heading(*pieces: jax.Array) -> jax.Array:
         size, g, downhill, uphill = pieces
@@ -144,10 +150,11 @@ def stationarity(
             downhill >= jnp.minimum(size, uphill), -size, size
         )
 
-    def measured(*pieces: jax.Array) -> jax.Array:
-        size, d, g, s, y = pieces
+    def measured(d: jax.Array, g: jax.Array, s: jax.Array, y: jax.Array) -> jax.Array:
         secant = jnp.abs(s) / (jnp.maximum(jnp.abs(y), jnp.abs(g) / 100) / unit)
-        return jnp.where((size > 0) & jnp.isfinite(secant), jnp.maximum(d, secant), d)
+        return jnp.where(
+            ~first & (passed | failed) & jnp.isfinite(secant), jnp.maximum(d, secant), d
+        )
 
     sizes = jax.tree.map(next_size, x, g, s, y, diagonal)
     ways = box.distance(x, jax.tree.map(jnp.negative, g)), box.distance(x, g)
@@ -162,7 +169,8 @@ def stationarity(
     return Test(
         passed,
         failed,
+        probes > 1,
         (value < -far) | space.any(lambda x: jnp.abs(x) > far, x),
         jax.tree.map(heading, sizes, g, *ways),
-        jax.tree.map(measured, sizes, diagonal, g, s, y),
+        jax.tree.map(measured, diagonal, g, s, y),
     )

@@ -3,7 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import optimize, stats
 
 import curvopt
 from tests.helpers import train
@@ -70,6 +70,17 @@ def test_a_start_outside_is_moved_in_though_its_loss_is_nan(model):
     result = within((0.1, 5), model, lambda x: jnp.sum(x - jnp.log(x)), [-3.0, 9.0])
     assert ((result.path[1:] >= 0.1) & (result.path[1:] <= 5)).all()
     np.testing.assert_allclose(result.best, 1, rtol=1e-4)
+
+
+def test_a_likelihood_that_is_infinite_on_its_bound(model):
+    sample = np.random.default_rng(0).gamma(30, 100, 1000)
+
+    def loss(p):
+        return -jnp.sum(jax.scipy.stats.gamma.logpdf(sample, p[0], scale=1 / p[1]))
+
+    shape, _, scale = stats.gamma.fit(sample, floc=0)
+    result = within((0, None), model, loss, [1.0, 1.0])
+    np.testing.assert_allclose(result.best, [shape, 1 / scale], rtol=1e-3)
 
 
 def test_bounds_are_a_prefix_of_any_tree():

@@ -67,6 +67,21 @@ def test_a_minimum_without_curvature_at_zero(fit):
     assert np.abs(result.best).max() < 1e-6
 
 
+def test_a_loss_that_rounds_to_zero_before_its_minimum(fit):
+    losses = [
+        lambda x: jnp.log(jnp.cosh(x)),
+        lambda x: 1 - jnp.cos(x),
+        lambda x: jnp.exp(x) - x - 1,
+    ]
+
+    def solve(case):
+        return fit(lambda x: jax.lax.switch(case, losses, x).sum(), [1.3, 0.7], 80)
+
+    results = jax.vmap(solve)(jnp.arange(3))
+    assert results("converged")[:, -1].all()
+    assert np.abs(results.bests[:, -1]).max() < 1e-6
+
+
 def test_after_it_stops_the_params_are_the_best_point(fit):
     result = fit(lambda x: ravine(x), np.zeros(12), 200)
     np.testing.assert_array_equal(result.params, result.best)

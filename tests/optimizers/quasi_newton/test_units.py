@@ -105,3 +105,45 @@ def test_nists_certified_values(name, data_folders):
     found, converged = solve_all(fit, fits.loss, fits.starts, 4000, fits.data)
     assert fits.errors(found).max() < 1e-6
     assert converged.all()
+
+
+@pytest.mark.parametrize(("x64", "first_time"), [(False, 2020), (True, 2_460_000)])
+def test_a_line_over_dates_is_followed_down_its_valley(fit, x64, first_time):
+    elapsed = np.linspace(0, 2, 50)
+    observed = 3 + 2.5 * elapsed + np.random.default_rng(0).normal(0, 0.1, (12, 50))
+
+    def loss(p, observed):
+        return jnp.sum((p[0] + p[1] * (first_time + elapsed) - observed) ** 2)
+
+    with jax.enable_x64(x64):
+        starts = [[1.0, 1.0], [0.0, 0.0]] * 6
+        found, converged = solve_all(fit, loss, starts, 150, observed)
+    slopes = np.polyfit(elapsed, observed.T, 1)[0]
+    np.testing.assert_allclose(np.asarray(found)[:, 1], slopes, rtol=1e-2)
+    assert converged.all()
+
+
+def test_a_narrow_peak_far_from_zero(fit):
+    places = np.float32(1e5 + np.linspace(-5, 5, 101))
+
+    def curve(p):
+        return p[0] * jnp.exp(-(((places - p[1]) / p[2]) ** 2) / 2)
+
+    observed = curve(np.float32([5, 1e5, 1])) + np.sin(np.arange(101) ** 2) / 30
+    result = fit(
+        lambda p: jnp.sum((curve(p) - observed) ** 2), [4, 1e5 + 0.3, 1.2], 120
+    )
+    np.testing.assert_allclose(result.best, [5, 1e5, 1], atol=0.05)
+
+
+def test_params_of_one_kind_keep_one_scale():
+    size = 400
+
+    def membrane(u):
+        return size**2 * jnp.sum(jnp.diff(jnp.pad(u, 1)) ** 2) / 2 - jnp.sum(u)
+
+    result = run(curvopt.quasi_newton(model="limited"), membrane, np.zeros(size), 300)
+    places = np.arange(1, size + 1)
+    exact = places * (size + 1 - places) / 2 / size**2
+    np.testing.assert_allclose(result.best, exact, atol=1e-4)
+    assert result("converged")[-1]
