@@ -48,7 +48,7 @@ class Evaluation(NamedTuple):
       slope_before: The best point's gradient times s.
       slope_after: g·s.
       sensitivity: Σ|gᵢxᵢ| at the best point: the first-order change in the loss if
-        each parameter changed by its own size.
+        each free parameter changed by its own size.
       stiffness: Σ xᵢ² ∂²f/∂xᵢ², by the model's diagonal: the second-order change.
     """
 
@@ -142,6 +142,8 @@ def measure(
         grad_change=grad_change,
         slope_before=slopes[0],
         slope_after=slopes[1],
-        sensitivity=space.sum(lambda g, x: jnp.abs(g * x), best_g, best),
+        sensitivity=space.sum(
+            lambda g, x: jnp.abs(g * x), box.free_gradient(best, best_g), best
+        ),
         stiffness=jnp.minimum(unit * stiffness, info.max),
     )

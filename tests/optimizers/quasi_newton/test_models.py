@@ -20,9 +20,11 @@ def positive_definite(rng, size=SIZE):
 
 def literal_diagonal(d, s, y, judges):
     b = (y @ (d * y)) / (y @ s) / d
+    scalar = (s @ s) / (s @ (b * s))
     d = 1 / (b - (b * s) ** 2 / (s @ (b * s)) + y**2 / (y @ s))
     moves, responses = sum(np.square([p, q]) / (p @ q) for p, q in [*judges, (s, y)])
-    return d * np.clip(np.sqrt(moves / responses) / d, 1, 256) ** 0.25
+    d *= np.clip(np.sqrt(moves / responses) / d, 1, 256) ** 0.25
+    return np.sqrt(d * scalar) if scalar * (y @ y) < 2 * (s @ y) else d
 
 
 def literal_inverse(d, pairs):
