@@ -53,3 +53,11 @@ def test_each_timed_call_heeds_its_budget(report):
         assert long < 1e-9 < 1 < short, name
     solve.seconds(report, [(VALLEY, False)])
     assert "–" not in rows(report.out / "seconds.md")["rosenbrock"]
+
+
+@pytest.mark.slow
+def test_the_compilation_table(report):
+    solve.compilation(report, "mlp")
+    table = rows(report.out / "compile.md")
+    assert list(table) == ["Adam", "quasi_newton"]
+    assert all(float(seconds) > 0 for [seconds] in table.values())

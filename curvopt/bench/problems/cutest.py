@@ -14,7 +14,7 @@ from curvopt.bench.racing import timing
 from curvopt.bench.racing.problem import Problem, fit_problem
 from curvopt.bench.racing.results import NUMBER, Results
 
-# With these limits, the whole collection takes about half an hour on one core.
+# With these limits, both collections take under an hour on one core.
 MOST_VARIABLES, MOST_SECONDS, EVALUATIONS = 5000, 1e-3, 2000
 
 

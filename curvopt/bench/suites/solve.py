@@ -16,15 +16,16 @@ from cyclopts.types import PositiveInt
 
 import curvopt
 from curvopt.bench.baselines import calls
-from curvopt.bench.problems import convex, curves, functions
+from curvopt.bench.problems import convex, curves, functions, shapes
 from curvopt.bench.racing import timing
 from curvopt.bench.racing.problem import Problem, enable_x64, fit_problem
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
 from curvopt.bench.suites.fit import SOLVED
 from curvopt.bench.suites.options import Data, Out
+from curvopt.core.trees import Tree
 
-Group = Literal["curves", "nist", "seconds"]
+Group = Literal["curves", "nist", "seconds", "compile"]
 # The relative error of a param that is right.
 RIGHT = {"float64": 1e-6, "float32": 1e-3}
 # The share of a batch of fits that must be solved.
@@ -55,6 +56,8 @@ def solve(
         if "seconds" in names:
             with enable_x64(True):
                 seconds(report, _timed_problems(fits))
+        if "compile" in names:
+            compilation(report, "leaves-250")
 
 
 def accuracy(
@@ -116,6 +119,28 @@ def seconds(report: Report, problems: Sequence[tuple[Problem, bool]]) -> None:
         cells = {k: "–" if v == "nan" else v for k, v in cells.items()}
         rows.append({"Problem": problem.name} | cells)
     report.table("seconds", "Milliseconds to solve, after compilation", rows)
+
+
+def compilation(report: Report, tree: str) -> None:
+    """Reports the seconds to trace and compile one step, from given gradients."""
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes.TREES[tree]()]
+
+    def compiled(tx: optax.GradientTransformationExtraArgs) -> None:
+        def step(params: Tree, state: Tree, grads: Tree, value: float) -> Tree:
+            updates, state = tx.update(grads, state, params, value=value)
+            return optax.apply_updates(params, updates), state
+
+        jax.clear_caches()
+        state = jax.eval_shape(tx.init, params)
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params, 1.0).compile()
+
+    field = {"Adam": optax.adam(1e-3), "quasi_newton": curvopt.quasi_newton()}
+    times = timing.interleaved(
+        {k: functools.partial(compiled, tx) for k, tx in field.items()}, 3, 0
+    )
+    Results(report.out / "compile.json", resume=False).record(tree, times)
+    rows = [{"Optimizer": name, "Seconds": f"{t:.2f}"} for name, t in times.items()]
+    report.table("compile", f"{tree}: seconds to compile a step", rows)
 
 
 def _minimize(loss: Callable, starts: jax.Array, data: tuple) -> tuple:
