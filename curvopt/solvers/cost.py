@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
+import jax
 
 from curvopt.optimizers.quasi_newton.builder import DENSE_BY_DEFAULT, DENSE_START, Model
 
@@ -31,7 +31,7 @@ def _operations(jaxpr: Any) -> float:
     for equation in jaxpr.eqns:
         name, variables = equation.primitive.name, equation.invars + equation.outvars
         sizes = [math.prod(getattr(v.aval, "shape", ())) for v in variables]
-        if inner := list(jaxprs_in_params(equation.params)):
+        if inner := [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]:
             repeats = equation.params.get("length", math.inf if name == "while" else 1)
             total += repeats * (1 + sum(map(_operations, inner)))
         elif name in ("dot_general", "conv_general_dilated"):
