@@ -81,6 +81,7 @@ def test_the_burgers_reference_solves_the_equation():
     np.testing.assert_allclose(pinns.burgers_exact(x, 0 * t), -np.sin(np.pi * x))
 
 
+@pytest.mark.slow
 def test_a_pinn_ends_far_more_accurate_than_with_lbfgsb(report):
     runner = Runner(
         dataclasses.replace(pinns.poisson("p", (12, 12)), steps=1000), report, None
@@ -92,6 +93,7 @@ def test_a_pinn_ends_far_more_accurate_than_with_lbfgsb(report):
     assert ours < theirs / 10 < 0.01
 
 
+@pytest.mark.slow
 def test_an_unscaled_regression_takes_a_tenth_of_the_evaluations(report):
     runner = Runner(convex.regressions()[0], report, None)
     theirs = runner.trial(solvers.LBFGSB, 0, 0)

@@ -55,7 +55,8 @@ class Fits(NamedTuple):
         with enable_x64(True):
             parts = jax.jit(jax.vmap(expansion))(np.asarray(found, float), self.data)
         values, grads, hessians = (np.nan_to_num(np.asarray(part)) for part in parts)
-        scales = np.sqrt(np.abs(np.diagonal(hessians, 0, 1, 2))) + np.finfo(float).tiny
+        scales = np.sqrt(np.abs(np.diagonal(hessians, 0, 1, 2)))
+        scales = np.where(scales > 0, scales, np.sqrt(values)[:, None] / self.scales)
         scaled = hessians / scales[:, None] / scales[..., None]
         curvatures, axes = np.linalg.eigh(np.nan_to_num(scaled))
         slopes = np.einsum("ki,kij->kj", grads / scales, axes)

@@ -18,7 +18,7 @@ from curvopt.bench.racing.results import NUMBER, Results
 MOST_VARIABLES, MOST_SECONDS, EVALUATIONS = 5000, 1e-3, 2000
 
 
-def problems(results: Results, bounded: bool) -> Iterator[Problem]:
+def problems(results: Results, bounded: bool = False) -> Iterator[Problem]:
     """Those that are small and quick enough. `results` keeps the choice."""
     try:
         import sif2jax

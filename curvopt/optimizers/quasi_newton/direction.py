@@ -28,7 +28,7 @@ class Lesson(NamedTuple):
     Attributes:
       s: The change in the params.
       y: The change in the gradient.
-      expected: sᵀH⁻¹s, or 0 if a bound bent the step, so that it is not known.
+      expected: sᵀH⁻¹s, or 0 if it is not known.
       wanted: Whether to learn from it.
     """
 
@@ -115,10 +115,8 @@ def _learn(
         )
     curvature = space.dot(s, y)
     wanted &= (curvature > 1e3 * info.tiny) & (curvature < info.max)
-    pair, warm = (
-        limited.Pair(s, y, jnp.where(wanted, curvature, 1)),
-        dense.is_warm(model) & (matrix is not None),
-    )
+    pair = limited.Pair(s, y, jnp.where(wanted, curvature, 1))
+    warm = dense.is_warm(model) & (matrix is not None)
     nothing = limited.Entry(
         optax.tree.zeros_like(pair)._replace(curvature=jnp.ones_like(curvature)),
         jnp.zeros_like(model.pair_curvatures),
