@@ -111,7 +111,7 @@ class Contestant:
     """
 
     name: str
-    build: Callable[[Any], Any]
+    build: Callable[..., Any]
     rate: float | None = None
     loop: Callable[[Problem, "Contestant"], Any] | None = None
     most_variables: float = math.inf

@@ -108,6 +108,8 @@ def measure(
         size = jnp.abs(point) + 100 * jnp.abs(point - best)
         return jnp.abs(x - point) > 4 * (rounding.eps * size + rounding.tiny)
 
+    ends = [side for side in box if side is not None]
+
     def arrived(x: jax.Array, best: jax.Array, *ends: jax.Array) -> jax.Array:
         return (x != best) & ((x == ends[0]) | (x == ends[1]))
 
@@ -130,9 +132,7 @@ def measure(
         value_eps=max(float(info.eps), Rounding.of(value).eps),
         finite=jnp.isfinite(mean) & jnp.isfinite(value.astype(space.dtype)),
         outside=infeasible(x),
-        met_bound=space.any(arrived, x, best, *box)
-        if box.bounded
-        else jnp.array(False),
+        met_bound=space.any(arrived, x, best, *ends) if ends else jnp.array(False),
         moved=space.any(apart, x, aimed, best) | infeasible(best),
         at_best=at_best,
         grad_norm=jnp.minimum(norm, info.max),
