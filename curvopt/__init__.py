@@ -12,6 +12,8 @@ from curvopt.optimizers.angulargrad import (
 )
 from curvopt.optimizers.kronecker.builders import kronecker, scale_by_kronecker
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
+from curvopt.optimizers.low_rank.builders import low_rank, scale_by_low_rank
+from curvopt.optimizers.low_rank.state import ScaleByLowRankState
 from curvopt.optimizers.quasi_newton.builder import best_params, quasi_newton
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc.builders import roc, scale_by_roc
@@ -31,6 +33,7 @@ __all__ = [
     "ScaleByAngularGradState",
     "ScaleByElementRocState",
     "ScaleByKroneckerState",
+    "ScaleByLowRankState",
     "ScaleByRocState",
     "Status",
     "TrackCurvatureState",
@@ -38,11 +41,13 @@ __all__ = [
     "best_params",
     "diagnostics",
     "kronecker",
+    "low_rank",
     "minimize",
     "quasi_newton",
     "roc",
     "scale_by_angulargrad",
     "scale_by_kronecker",
+    "scale_by_low_rank",
     "scale_by_roc",
     "track_curvature",
 ]

@@ -13,6 +13,8 @@ from curvopt.core.dtypes import map_coordinates
 from curvopt.core.trees import group_indices
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
+from curvopt.optimizers.low_rank import subspaces
+from curvopt.optimizers.low_rank.state import ScaleByLowRankState
 from curvopt.optimizers.quasi_newton.search import Phase
 from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.optimizers.roc import rule as roc_rule
@@ -23,6 +25,7 @@ from curvopt.optimizers.track_curvature import TrackCurvatureState
 Scalars = dict[str, jax.Array]
 # From a state and the user's `axis_name`.
 Reader = Callable[[Any, Any], Scalars]
+_DAMPED = 0.25  # The share of its variance at which a direction's step is halved.
 _ROC_QUANTITIES = "radius", "scale", "floor_fraction", "ceiling_fraction"
 
 
@@ -172,8 +175,21 @@ def _factor_statistics(factors: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     return norms.mean(drifts, None), norms.mean(peaks, None)
 
 
+def _read_low_rank(state: ScaleByLowRankState, axis_name: Any) -> Scalars:
+    return _damping_statistics([v for v in jax.tree.leaves(state.variances) if v.ndim])
+
+
+@jax.jit
+def _damping_statistics(variances: list[jax.Array]) -> Scalars:
+    dampings = list(map(subspaces.damping, variances))
+    decades = norms.mean([-jnp.log10(d.min(2)) for d in dampings], None)
+    damped = [jnp.sum(d < _DAMPED, 2, d.dtype) for d in dampings]
+    return {"anisotropy": 10**decades, "damped_directions": norms.mean(damped, None)}
+
+
 _READERS: dict[type, tuple[str, Reader]] = {
     ScaleByKroneckerState: ("kronecker", _read_kronecker),
+    ScaleByLowRankState: ("low_rank", _read_low_rank),
     QuasiNewtonState: ("quasi_newton", _read_quasi_newton),
     ScaleByRocState: ("roc", _read_roc),
     ScaleByElementRocState: ("roc", _read_element_roc),

@@ -17,9 +17,9 @@ def install(python, *requirements):
     run(sys.executable, "-m", "uv", "pip", "install", "-p", python, *requirements)
 
 
-def environment(folder, python=sys.executable):
+def environment(folder):
     """The interpreter of a new virtual environment that holds only pip."""
-    run(sys.executable, "-m", "uv", "venv", "--seed", "-p", python, folder)
+    run(sys.executable, "-m", "uv", "venv", "--seed", "-p", sys.executable, folder)
     return folder / "bin" / "python"
 
 

@@ -1,8 +1,6 @@
 """The package, installed away from the checkout."""
 
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +9,6 @@ import curvopt
 from release.conftest import environment, install, run
 from tests.pages import ROOT
 
-PYTHONS = os.environ.get("CURVOPT_PYTHONS", sys.executable).split(os.pathsep)
 BARE_USE = """
 import sys, optax, jax.numpy as jnp
 before = set(sys.modules)
@@ -19,7 +16,7 @@ import curvopt
 added = {name.split(".")[0] for name in set(sys.modules) - before}
 assert added - sys.stdlib_module_names == {"curvopt"}, added
 x = jnp.ones((2, 2))
-rated = curvopt.roc, curvopt.angulargrad, curvopt.kronecker
+rated = curvopt.roc, curvopt.angulargrad, curvopt.kronecker, curvopt.low_rank
 for tx in curvopt.quasi_newton(), *(build(0.1) for build in rated):
     assert (tx.update(x, tx.init(x), x, value=1.0)[0] < 0).all()
 print(curvopt.__path__[0])
@@ -39,11 +36,10 @@ def refusal(*command, cwd):
     return result.stderr
 
 
-@pytest.mark.parametrize("interpreter", PYTHONS)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_works_bare_and_then_with_each_extra(interpreter, source, wheel, tmp_path):
+def test_it_works_bare_and_then_with_each_extra(source, wheel, tmp_path):
     url = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
-    python = environment(tmp_path / "environment", interpreter)
+    python = environment(tmp_path / "environment")
     command = python.with_name("curvopt")
 
     install(python, f"curvopt-jax @ {url}")

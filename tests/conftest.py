@@ -7,6 +7,9 @@ import pytest
 from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
+# A device holds a thread while it waits in a collective, and XLA starts those inside a
+# branch beside those outside it. With one thread for each device, they can deadlock.
+os.environ.setdefault("PJRT_NPROC", "32")
 jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -19,6 +19,11 @@ def when(
     )
 
 
+def changed_if(condition: jax.Array, change: Callable[[Tree], Tree], old: Tree) -> Tree:
+    """`change(old)` if the condition holds, and otherwise `old`, as `when` does."""
+    return when(condition, lambda: change(old), lambda: old)
+
+
 def either(
     condition: jax.Array, then: Callable[[], Tree], otherwise: Callable[[], Tree]
 ) -> Tree:

@@ -9,11 +9,14 @@ time that copies are inserted.
 A `token` is any array, never −1, that was computed from every read in question.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from curvopt.core.dtypes import cast
 from curvopt.core.sharding import on_several_devices
+from curvopt.core.trees import Tree
 
 # Entries. Smaller arrays, of under 1 MB, are still in a CPU's cache when read again.
 _LEAST_UNCACHED = 2**18
@@ -30,6 +33,38 @@ def after_copy(update: jax.Array, copy: jax.Array, token: jax.Array) -> jax.Arra
         # XLA would bypass a half-precision buffer, and widen its source instead.
         copy = jax.lax.bitcast_convert_type(copy, jnp.uint16)
     return _first_after(update, copy, token)
+
+
+class Queue:
+    """Makes the work on large leaves take turns on a CPU, and so share its temporaries.
+
+    Left alone, XLA starts on all of them at once, and then their fresh pages of memory
+    cost more than the arithmetic.
+    """
+
+    def __init__(self) -> None:
+        self._token: jax.Array | None = None
+
+    def wait(self, first_input: jax.Array, leaf: jax.Array) -> jax.Array:
+        """An input of the work on `leaf`, held back until the last work is done."""
+        if self._token is None or not self._takes_a_turn(leaf):
+            return first_input
+        return jax.lax.platform_dependent(
+            first_input,
+            self._token,
+            cpu=lambda x, token: _first_after(x, jnp.zeros_like(x), token),
+            default=lambda x, token: x,
+        )
+
+    def done(self, last_results: Tree, leaf: jax.Array) -> None:
+        """Marks the end of the work on `leaf`."""
+        if self._takes_a_turn(leaf):
+            entries = [jnp.abs(x.ravel()[-1]) for x in jax.tree.leaves(last_results)]
+            self._token = jax.lax.stop_gradient(functools.reduce(jnp.add, entries))
+
+    @staticmethod
+    def _takes_a_turn(leaf: jax.Array) -> bool:
+        return leaf.size >= _LEAST_UNCACHED and not on_several_devices(leaf)
 
 
 def _cheapest_witness(token: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Keeps state on the params' devices, and rules working on leaves that are sharded."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +29,7 @@ def on_several_devices(leaf: jax.Array) -> bool:
 
 def varying_axes(leaf: Any) -> frozenset[str]:
     """The `shard_map` axes over which JAX knows that the leaf differs."""
-    kind = jax.typeof(leaf)
-    # JAX 0.10 renamed `vma`.
-    return kind.mat.varying if hasattr(kind, "mat") else kind.vma
+    return jax.typeof(leaf).mat.varying
 
 
 def with_auto_axes(function: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
@@ -52,6 +51,36 @@ def replicated(array: jax.Array) -> jax.Array:
     if mesh.size < 2 or not mesh.auto_axes:
         return array
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+
+
+def gathered(array: jax.Array) -> jax.Array:
+    """`replicated`, but only once it has been computed where its operands lie."""
+    mesh: Any = jax.typeof(array).sharding.mesh
+    if mesh.size < 2 or not mesh.auto_axes:
+        return array
+    free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * array.ndim)
+    return replicated(jax.lax.with_sharding_constraint(array, NamedSharding(mesh, free)))
+
+
+def whole_along(x: jax.Array, axes: tuple[int, ...], onto: int) -> jax.Array:
+    """`x`, with any Auto sharding of `axes` moved `onto` another, and not gathered.
+
+    A trace cannot see Auto shardings. So the compiler is led to them, by a condition
+    that always holds, which is made along each of `axes` and then laid along `onto`.
+    """
+    mesh: Any = jax.typeof(x).sharding.mesh
+    if mesh.size < 2 or not mesh.auto_axes:
+        return x
+    free = [None if a in axes else PartitionSpec.UNCONSTRAINED for a in range(x.ndim)]
+    layout = NamedSharding(mesh, PartitionSpec(*free))
+    moved = jax.lax.with_sharding_constraint(x, layout)
+    for axis in axes:
+        if (pieces := math.gcd(mesh.size, x.shape[axis], x.shape[onto])) > 1:
+            sums = jnp.abs(x).sum([a for a in range(x.ndim) if a != axis])
+            holds = sums.reshape(pieces, -1).sum(1) != -1
+            along = jnp.repeat(holds, x.shape[onto] // pieces)
+            moved = jnp.where(along.reshape(-1, *[1] * (x.ndim - onto - 1)), moved, 0)
+    return jax.lax.with_sharding_constraint(moved, layout)
 
 
 def sharded_like(array: jax.Array, model: jax.Array) -> jax.Array:

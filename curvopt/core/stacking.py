@@ -1,11 +1,27 @@
 """Like leaves as one array, in forms that XLA compiles quickly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from curvopt.core.trees import Tree
+
+_FEWEST, _LARGEST = 4, 2**18
+
+
+def pays(number: int, leaf: jax.Array) -> bool:
+    """Whether to stack such leaves, which shortens compilation but copies them."""
+    return number >= _FEWEST and leaf.size <= _LARGEST
+
+
+def mapped(
+    function: Callable[..., Tree], arguments: Sequence[Tree], counter: jax.Array
+) -> list[Tree]:
+    """`function(*each)` for each tuple of like arguments, in one batched call."""
+    if len(arguments) == 1:
+        return [function(*arguments[0])]
+    return unstack(jax.vmap(function)(*stack(arguments)), len(arguments), counter)
 
 
 def stack(trees: Sequence[Tree]) -> Tree:

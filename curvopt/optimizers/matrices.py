@@ -2,12 +2,12 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from curvopt.core import checks
+from curvopt.core import checks, sharding
 from curvopt.core.trees import Tree, per_leaf
 
 
@@ -34,16 +34,47 @@ def as_real(leaf: jax.Array) -> jax.Array:
     return jnp.stack([leaf.real, leaf.imag]) if jnp.iscomplexobj(leaf) else leaf
 
 
-def as_matrices(leaf: jax.Array, shape: MatrixShape) -> jax.Array:
-    """The leaf's matrices. A complex one has two for each of its own."""
-    return as_real(leaf).reshape(shape)
-
-
 def as_leaf(array: jax.Array, like: jax.Array) -> jax.Array:
-    """Undoes `as_matrices` or `as_real`."""
+    """Undoes `as_real`."""
     if jnp.iscomplexobj(like):
-        return jax.lax.complex(*array.reshape(2, *like.shape))
-    return array.reshape(like.shape)
+        return jax.lax.complex(*array)
+    return array
+
+
+def axis_groups(
+    lengths: tuple[int, ...], shape: MatrixShape
+) -> tuple[tuple[int, ...], ...]:
+    """A real leaf's axes in three runs: its stack's, its rows' and its columns'."""
+    sizes = [math.prod(lengths[:i]) for i in range(len(lengths))]
+    first, second = (
+        sizes.index(shape.matrices),
+        sizes.index(shape.matrices * shape.rows),
+    )
+    return lengths[:first], lengths[first:second], lengths[second:]
+
+
+def product(
+    left: jax.Array, right: jax.Array, form: Literal["AB", "AᵀB", "ABᵀ"] = "AB"
+) -> jax.Array:
+    """A matrix product over the last two axes, at full precision.
+
+    Both `einsum` and `matmul` would leave transposed copies in the program.
+    """
+    batch = tuple(range(left.ndim - 2))
+    summed = (len(batch) + (form != "AᵀB"),), (len(batch) + (form == "ABᵀ"),)
+    return jax.lax.dot_general(
+        left, right, (summed, (batch, batch)), jax.lax.Precision.HIGHEST
+    )
+
+
+def check_not_split(optimizer: str, tree: Tree) -> None:
+    """Refuses leaves that are pieces of matrices, where JAX can tell."""
+    if any(map(sharding.varying_axes, jax.tree.leaves(tree))):
+        raise ValueError(
+            f"{optimizer} cannot take params or gradients that are split by hand "
+            "(shard_map), since it mixes the entries along a whole axis. Shard them "
+            "under jit, or average the gradients over the devices first."
+        )
 
 
 # Eager code asks at every step.

@@ -13,12 +13,11 @@ import sysconfig
 import types
 import zlib
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-Program = TypeVar("Program")
 # Each holds on to its function's data.
 _MOST_KEPT = 32
 _DEEPEST = 12
@@ -27,7 +26,7 @@ _programs: collections.OrderedDict = collections.OrderedDict()
 
 
 @contextlib.contextmanager
-def reused(
+def reused[Program](
     build: Callable[[], Program], *, form: Hashable, reads: Any
 ) -> Iterator[Program]:
     """An earlier program of the same form, unless what it reads has changed since."""

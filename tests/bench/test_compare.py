@@ -14,6 +14,7 @@ from sklearn.datasets import load_diabetes
 import curvopt
 from curvopt.bench import Comparison, compare
 from curvopt.bench.racing import entrants, runner, schedule, splits, timing
+from tests.helpers import repeat, stepper
 
 quiet = functools.partial(compare, progress=False, steps=20, seeds=2)
 INPUTS = np.random.default_rng(0).standard_normal((200, 3), np.float32)
@@ -86,19 +87,42 @@ def test_the_pasted_schedule_is_the_one_that_runs(steps):
 
 def test_the_default_field_on_a_full_batch_with_a_negative_loss():
     result = quiet(ravine, jnp.array([-30.0, 2.0]), steps=40)
-    assert list(result.standings) == ["AdamW", "quasi_newton", "ROC", "AngularGrad"]
-    assert result.best == "quasi_newton"
+    names = ["AdamW", "quasi_newton", "ROC", "AngularGrad", "L-BFGS"]
+    assert list(result.standings) == names
+    assert result.best in ("quasi_newton", "L-BFGS")
+    assert result.code("L-BFGS").startswith("tx = optax.lbfgs(memory_size=10")
+    assert result.standings["L-BFGS"].loss == pytest.approx(-5)
     assert result.standings["quasi_newton"].loss == pytest.approx(-5)
     assert len(result.standings["AdamW"].trials) == 1
-    assert (
-        str(result).splitlines()[-1].startswith("tx = curvopt.quasi_newton()  # pass")
-    )
+    assert result.code("quasi_newton").startswith("tx = curvopt.quasi_newton()  # pass")
     assert result.plot().axes[0].get_yscale() == "linear"
 
 
 def test_the_default_field_on_mini_batches():
     field = entrants.defaults({"kernel": jnp.ones((3, 2))}, full_batch=False)
-    assert list(field) == ["AdamW", "kronecker", "ROC", "AngularGrad"]
+    names = [contestant.name for contestant in field]
+    assert names == ["AdamW", "low_rank", "kronecker", "ROC", "AngularGrad"]
+
+
+def test_adamw_loses_a_decay_that_harms_it_and_its_line_says_so(tmp_path):
+    def far(x):
+        return jnp.sum((x - 100) ** 2)
+
+    fixed = functools.partial(optax.adamw, weight_decay=0.1)
+    result = quiet(far, jnp.zeros(2), optimizers=[optax.adamw, fixed], steps=60)
+    tuned, given = result.standings.values()
+    assert set(tuned.settings) == {"nesterov", "b2", "weight_decay"}
+    assert tuned.settings["weight_decay"] == 0
+    assert not given.settings
+    assert tuned.loss < given.loss / 100
+
+    scope, x = {"optax": optax}, jnp.zeros(2)
+    exec(result.code("adamw"), scope)
+    step = jax.jit(stepper(scope["tx"], jax.grad(far), far))
+    x, _ = repeat(step, x, scope["tx"].init(x), 60)
+    assert far(x) == pytest.approx(tuned.loss, rel=0.05, abs=1e-6)
+    result.save(tmp_path / "saved.json")
+    assert str(Comparison.load(tmp_path / "saved.json")) == str(result)
 
 
 def test_the_pasted_line_repeats_the_run():
@@ -155,11 +179,11 @@ def test_a_tie_keeps_the_baseline_and_progress_shows(capsys):
 
 
 def test_a_near_copy_of_the_baseline_does_not_win_on_a_plateau():
-    field = [optax.adamw, functools.partial(optax.adamw, weight_decay=0.0)]
+    field = [optax.adam, functools.partial(optax.adamw, weight_decay=1e-4)]
     result = quiet(misfit, jnp.zeros(3), BATCHES, field, steps=600)
     first, second = result.standings.values()
     assert first.steps == pytest.approx(second.steps, rel=0.1)
-    assert result.best == "adamw"
+    assert result.best == "adam"
 
 
 def test_unscaled_targets_do_not_leave_the_baseline_untrained():

@@ -17,7 +17,6 @@ from curvopt.bench.baselines import solvers
 from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import cutest
 from curvopt.bench.racing import results
-from curvopt.bench.racing.problem import enable_x64
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.suites import fit
 from tests.bench.test_commands import rows
@@ -95,7 +94,7 @@ def test_a_constant_rate_trial_is_recalled(report, monkeypatch):
 
 def test_fits_are_recalled_and_are_what_a_run_gives(folder, report):
     assert recall_fits(report) == [math.inf, 10, math.inf]
-    with enable_x64(True):
+    with jax.enable_x64(True):
         stored, fresh = (Runner(SHORT_FIT, report, out) for out in (folder, None))
         for solver in SOLVERS:
             [old] = stored.tuned(unbuildable(solver), fit.SEARCH, [0])

@@ -67,7 +67,8 @@ def test_the_race_reports_steps_to_adamws_loss(report, monkeypatch):
     table = rows(report.out / "digits.md")
     assert list(table) == ["AdamW", "ROC"]
     assert table["AdamW"][2] == "64"
-    assert table["AdamW"][-1] == "1.00"
+    assert table["AdamW"][-2] == "1.00"
+    assert "nesterov=" in table["AdamW"][-1]
     assert (report.out / "train.png").exists()
     cli.main(["bench", "rates", *options])
     _, slow, tuned, _ = rows(report.out / "rates.md")["digits"]

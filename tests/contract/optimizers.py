@@ -77,6 +77,7 @@ OPTIMIZERS = {
         {"block_size": 28, "refresh_every": 4},
         "whole copies factors",
     ),
+    "low_rank": Optimizer(curvopt.low_rank, 0.005, {"rank": 3}, "whole copies factors"),
     "quasi_newton-dense": Optimizer(
         curvopt.quasi_newton, None, {"memory": 2}, "norms whole copies search dense"
     ),

@@ -76,7 +76,7 @@ def assert_same_result(name, optimizer, params):
 
 def skip_if_it_cannot_see_a_split(optimizer):
     if "factors" in optimizer.traits:
-        pytest.skip("kronecker cannot see this split, and takes each piece as a layer")
+        pytest.skip("it cannot see this split, and takes each piece as a layer")
 
 
 def make_mesh(kind=AxisType.Auto):

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType
 
@@ -63,9 +64,6 @@ def test_linen(optimizer, params, mesh):
 
 
 def test_nnx(optimizer, params, mesh):
-    # The newest JAX can be ahead of what NNX imports.
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
     class Layer(nnx.Module):
         def __init__(self):
             for key, x in params.items():

@@ -134,9 +134,6 @@ def test_meta_gradients_match_finite_differences(optimizer):
     assert jax.grad(loss)(0.05) == pytest.approx(float(slope), rel=1e-5)
 
 
-@pytest.mark.skipif(
-    jax.__version_info__ < (0, 10), reason="older CPU backends fuse nothing into a sum"
-)
 @pytest.mark.parametrize(
     ("dtype", "weight_decay"), [("float32", 0.0), ("float32", 0.1), ("bfloat16", 0.1)]
 )

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import curvopt
+from curvopt.optimizers.kronecker import blocks
 from tests.helpers import flat, random_tree
 from tests.pages import sections
 
@@ -159,10 +160,19 @@ def test_degenerate_gradients_give_bounded_updates(size):
     assert state.failed_refreshes == 0
 
 
-def test_weights_without_gradients_stop_moving():
-    live = np.float32(np.arange(30) % 3 > 0)[:, None]
-    results, _ = directions([1e3 * live * random_tree((30, 8), s) for s in range(100)])
-    assert np.abs(np.stack(results)[80:, ::3]).max() < 0.05
+def test_two_long_sides_get_a_factor_and_a_state_without_one_resumes(monkeypatch):
+    shapes = jax.ShapeDtypeStruct((32, 4096, 11008), jnp.float32)
+    state = jax.eval_shape(curvopt.scale_by_kronecker().init, shapes)
+    assert (state.row_bases.shape, state.column_bases.shape) == ((), (1, 86, 128, 128))
+
+    monkeypatch.setattr(blocks, "LONGEST_FACTORED", 4)
+    tx, grads = curvopt.scale_by_kronecker(block_size=7), random_tree((13, 11))
+    old = tx.init(grads)
+    old = old._replace(**dict.fromkeys(old._fields[3:7], jnp.zeros(())))
+    adam = optax.scale_by_adam(b2=0.95, nesterov=True)
+    found, state = tx.update(grads, old)
+    close(found, adam.update(grads, adam.init(grads))[0], rtol=1e-5)
+    chex.assert_trees_all_equal_shapes(state, old)
 
 
 def test_a_failed_eigendecomposition_keeps_the_last_basis(monkeypatch):

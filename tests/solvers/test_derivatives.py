@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import curvopt
-from curvopt.bench.racing.problem import enable_x64
 
 pytestmark = pytest.mark.usefixtures("x64")
 RNG = np.random.default_rng(0)
@@ -93,7 +92,7 @@ def test_a_valley_too_shallow_for_the_hessian_in_float32():
         result = curvopt.minimize(loss, jnp.zeros(2), covariance=True)
         return result.params[1], result.standard_errors[1]
 
-    with enable_x64(False):
+    with jax.enable_x64(False):
         derivative, error = jax.grad(line, has_aux=True)(2.0)
     assert (derivative, error) == pytest.approx((1, 10**-0.5), rel=1e-2)
 

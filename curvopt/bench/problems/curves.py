@@ -11,7 +11,6 @@ import numpy as np
 from jax.numpy import arctan, cos, exp, pi, sin
 
 from curvopt.bench.problems import datasets
-from curvopt.bench.racing.problem import enable_x64
 
 Model = Callable[[Any, Any], jax.Array]
 
@@ -52,7 +51,7 @@ class Fits(NamedTuple):
             value, grads = jax.value_and_grad(self.loss)(params, data)
             return value, grads, jax.hessian(self.loss)(params, data)
 
-        with enable_x64(True):
+        with jax.enable_x64(True):
             parts = jax.jit(jax.vmap(expansion))(np.asarray(found, float), self.data)
         values, grads, hessians = (np.nan_to_num(np.asarray(part)) for part in parts)
         scales = np.sqrt(np.abs(np.diagonal(hessians, 0, 1, 2)))
@@ -170,7 +169,7 @@ def generated(name: str, count: int, seed: int = 0, orders: float = 9) -> Fits:
     answers = typical * rng.uniform(0.8, 1.2, (count, len(typical)))
     starts = answers * rng.uniform(0.7, 1.3, answers.shape)
     starts[::2, zeroable] = 0
-    with enable_x64(True):
+    with jax.enable_x64(True):
         curves = jax.jit(jax.vmap(lambda p: (model(p, x), jax.jacfwd(model)(p, x))))
         exact, jacobians = map(np.asarray, curves(answers))
     basis, noise = np.linalg.qr(jacobians).Q, rng.normal(0, 0.01, (count, len(x), 1))

@@ -54,17 +54,37 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        batch, length = tokens.shape
         x = nn.Embed(self.vocabulary, self.width)(tokens)
-        x += nn.Embed(length, self.width)(jnp.arange(length))
-        for _ in range(self.layers):
-            qkv = nn.Dense(3 * self.width)(nn.LayerNorm()(x))
-            q, k, v = jnp.split(qkv.reshape(batch, length, 3 * self.heads, -1), 3, 2)
-            mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-            x += nn.Dense(self.width)(mixed.reshape(x.shape))
-            hidden = nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x)))
-            x += nn.Dense(self.width)(hidden)
-        return nn.Dense(self.vocabulary, name="head")(nn.LayerNorm()(x))
+        x = _blocks(x, self.layers, self.heads, causal=True)
+        return nn.Dense(self.vocabulary, name="head")(x)
+
+
+class VisionTransformer(nn.Module):
+    """The same blocks on 7 × 7 patches, whose mean is classified."""
+
+    width: int
+    layers: int
+    heads: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        patches = x.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49)
+        x = nn.Dense(self.width, name="embed_patches")(patches)
+        x = _blocks(x, self.layers, self.heads, causal=False)
+        return nn.Dense(10, name="head")(x.mean(1))
+
+
+def _blocks(x: jax.Array, layers: int, heads: int, causal: bool) -> jax.Array:
+    batch, length, width = x.shape
+    x += nn.Embed(length, width)(jnp.arange(length))
+    for _ in range(layers):
+        qkv = nn.Dense(3 * width)(nn.LayerNorm()(x))
+        q, k, v = jnp.split(qkv.reshape(batch, length, 3 * heads, -1), 3, 2)
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=causal)
+        x += nn.Dense(width)(mixed.reshape(x.shape))
+        hidden = nn.relu(nn.Dense(4 * width)(nn.LayerNorm()(x)))
+        x += nn.Dense(width)(hidden)
+    return nn.LayerNorm()(x)
 
 
 class Recurrent(nn.Module):

@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from sklearn.datasets import load_digits
 
+from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import datasets
 from curvopt.bench.problems.networks import (
     Autoencoder,
@@ -19,12 +20,14 @@ from curvopt.bench.problems.networks import (
     Mlp,
     Recurrent,
     Transformer,
+    VisionTransformer,
 )
 from curvopt.bench.racing.problem import Metrics, Problem
 
 Size = Literal["small", "large"]
 # Inputs, targets, and the rows at which the validation and test sets begin.
 Examples = tuple[np.ndarray, np.ndarray, tuple[int, int]]
+HEADS = 4
 _LETTERS = 65  # The distinct characters of Tiny Shakespeare.
 
 
@@ -47,7 +50,7 @@ def _text(context: int, folders: Sequence[Path]) -> Examples:
 _mnist = partial(images, datasets.MNIST)
 _fashion = partial(images, datasets.FASHION_MNIST)
 # The network, its data, the steps and the batch size. Longer runs of the first two
-# would measure overfitting. No default was chosen on the recurrent network.
+# would measure overfitting. No default was chosen on the last two.
 _WORKLOADS: dict[str, dict[Size, tuple[nn.Module, Callable, int, int]]] = {
     "mnist-mlp": {
         "small": (Mlp((128, 64, 10)), _mnist, 800, 128),
@@ -65,9 +68,17 @@ _WORKLOADS: dict[str, dict[Size, tuple[nn.Module, Callable, int, int]]] = {
         "small": (Transformer(_LETTERS, 64, 2, 4), partial(_text, 64), 1200, 16),
         "large": (Transformer(_LETTERS, 256, 4, 8), partial(_text, 128), 2000, 64),
     },
+    "wide-transformer": {
+        "small": (Transformer(_LETTERS, 256, 2, 4), partial(_text, 32), 400, 16),
+        "large": (Transformer(_LETTERS, 768, 4, 12), partial(_text, 128), 600, 64),
+    },
     "recurrent": {
         "small": (Recurrent(_LETTERS, 96), partial(_text, 24), 1000, 24),
         "large": (Recurrent(_LETTERS, 512), partial(_text, 128), 2000, 64),
+    },
+    "vision-transformer": {
+        "small": (VisionTransformer(48, 2, 4), _fashion, 400, 256),
+        "large": (VisionTransformer(256, 6, 8), _fashion, 600, 1024),
     },
 }
 Name: Any = Literal[*_WORKLOADS]
@@ -80,6 +91,18 @@ def load(
     """A workload with its data read, for its usual steps unless others are given."""
     model, read, usual, batch_size = _WORKLOADS[name][size]
     return _problem(name, model, read(folders), steps or usual, batch_size)
+
+
+def transformer(
+    width: int, batch_size: int, steps: int, folders: Sequence[Path]
+) -> Problem:
+    """One block of a transformer on short windows, so that any width is quick."""
+    model, examples = Transformer(_LETTERS, width, 1, HEADS), _text(16, folders)
+    if batch_size > examples[2][0]:
+        raise BenchError(f"A batch of {batch_size} is more than the training set.")
+    return _problem(
+        f"width-{width}-batch-{batch_size}", model, examples, steps, batch_size
+    )
 
 
 def digits() -> Problem:

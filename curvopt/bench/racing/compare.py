@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from curvopt.bench.racing import entrants, fingerprints, schedule, splits, standings
 from curvopt.bench.racing.comparison import SUMMARY, Comparison
-from curvopt.bench.racing.problem import Contestant, Metrics, Problem
+from curvopt.bench.racing.problem import Contestant, Metrics, Problem, keywords
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.racing.tuning import Search
 from curvopt.bench.reports.report import Report
@@ -44,7 +44,7 @@ def compare(
 ) -> Comparison:
     """Tunes optimizers alike on your problem, and races them to the first one's loss.
 
-    It trains each optimizer about 15 times, for `steps` steps each time.
+    It trains each optimizer 15 to 30 times, for `steps` steps each time.
 
     Args:
       loss: `loss(params, batch)`, or `loss(params)` if there are no batches. It
@@ -53,8 +53,9 @@ def compare(
       batches: A list or an iterable of batches, or with `batch_size` a tree of whole
         arrays. None, or a list of one, makes it a full-batch problem.
       optimizers: A list, or a dict by name. A function of the learning rate, such as
-        `optax.adamw`, is tuned. A finished transformation runs as it is. By default:
-        AdamW, and those of ours that suit the problem.
+        `optax.adamw`, is tuned. So are the other settings of AdamW and of ours. A
+        finished transformation runs as it is. By default: AdamW, L-BFGS on a full
+        batch, and those of ours that suit the problem.
       steps: The length of a run. Use the length that you would train for.
       batch_size: The examples in a batch, if `batches` is whole arrays.
       validation: The data that chooses the rates, in the form of `batches`. By
@@ -109,7 +110,7 @@ def compare(
     problem = Problem("compare", init, metrics, int(steps), *sets)
     if not problem.noisy:
         problem = replace(problem, metrics=at_full_precision(metrics))
-    field = field or entrants.entrants(entrants.defaults(start, not problem.noisy))
+    field = field or entrants.defaults(start, not problem.noisy)
     runs = tuple(range(seeds if seeded or problem.noisy else 1))
 
     runner = Runner(problem, Report(quiet=not progress))
@@ -131,12 +132,17 @@ def compare(
         "full_batch": not problem.noisy,
         "standings": list(map(asdict, found)),
         "code": {
-            s.name: line.replace(entrants.RATE, schedule.code(s.rate or 0, steps))
+            s.name: _filled_in(line, s, steps)
             for s, line in zip(found, lines, strict=True)
         },
     }
     runner.results.record(SUMMARY, summary)
     return Comparison(runner.results.text())
+
+
+def _filled_in(line: str, standing: standings.Standing, steps: int) -> str:
+    line = line.replace(entrants.SETTINGS, ", ".join(keywords(standing.settings)))
+    return line.replace(entrants.RATE, schedule.code(standing.rate or 0, steps))
 
 
 def _tried_out(runner: Runner, contestant: Contestant) -> str:

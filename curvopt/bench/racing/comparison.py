@@ -51,7 +51,13 @@ class Comparison:
         self.steps: int = summary["steps"]
         self.full_batch: bool = summary["full_batch"]
         self.standings: dict[str, Standing] = {}
-        for fields in summary["standings"]:
+        stored = records[SUMMARY]["standings"]
+        for fields, whole in zip(summary["standings"], stored, strict=True):
+            # A file has no settings where only rates were tuned.
+            found = whole.get("settings", {})
+            fields["settings"] = results.checked(
+                found, dict, f"{place}: settings", _ADVICE
+            )
             fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
             fields["steps"] = [math.inf if n is None else n for n in fields["steps"]]
             self.standings[fields["name"]] = Standing(**fields)

@@ -6,31 +6,44 @@ from functools import partial
 from typing import Any, Literal
 
 import curvopt
-from curvopt.bench.baselines.optimizers import ADAM, ADAMW, MUON, SGD
+from curvopt.bench.baselines.optimizers import (
+    ADAM,
+    ADAMW,
+    B2,
+    DECAY,
+    MUON,
+    NESTEROV,
+    SGD,
+)
 from curvopt.bench.racing.fitter import fitter
 from curvopt.bench.racing.problem import Contestant, Problem
 from curvopt.bench.racing.trainer import Loop
 
 # Each rate is near the best on the training workloads, so that tuning is short.
-ROC = Contestant("ROC", curvopt.roc, 1.0)
+ROC = Contestant("ROC", curvopt.roc, 1.0, choices=NESTEROV)
+_ANGULAR = Contestant("AngularGrad cos", curvopt.angulargrad, 3e-3, choices=B2 | DECAY)
+_KRONECKER = Contestant("kronecker", curvopt.kronecker, 1e-2, choices=DECAY)
+
+
+def _variant(of: Contestant, name: str, rate: float, **options: Any) -> Contestant:
+    return replace(of, name=name, build=partial(of.build, **options), rate=rate)
+
+
 NAMED = {
     "adam": ADAM,
     "adamw": ADAMW,
     "sgd": SGD,
     "muon": MUON,
     "roc": ROC,
-    "roc-sketch": Contestant("ROC sketch", partial(curvopt.roc, history="sketch"), 1.0),
-    "roc-leaf": Contestant("ROC leaf", partial(curvopt.roc, granularity="leaf"), 1.0),
-    "roc-element": Contestant(
-        "ROC element", partial(curvopt.roc, granularity="element"), 0.5
-    ),
-    "angulargrad-cos": Contestant("AngularGrad cos", curvopt.angulargrad, 3e-3),
-    "angulargrad-tan": Contestant(
-        "AngularGrad tan", partial(curvopt.angulargrad, variant="tan"), 6e-3
-    ),
-    "kronecker": Contestant("kronecker", curvopt.kronecker, 1e-2),
-    "kronecker-wide": Contestant(
-        "kronecker, blocks of 1024", partial(curvopt.kronecker, block_size=1024), 1e-2
+    "roc-sketch": _variant(ROC, "ROC sketch", 1.0, history="sketch"),
+    "roc-leaf": _variant(ROC, "ROC leaf", 1.0, granularity="leaf"),
+    "roc-element": _variant(ROC, "ROC element", 0.5, granularity="element"),
+    "angulargrad-cos": _ANGULAR,
+    "angulargrad-tan": _variant(_ANGULAR, "AngularGrad tan", 6e-3, variant="tan"),
+    "low_rank": Contestant("low_rank", curvopt.low_rank, 1e-2, choices=DECAY),
+    "kronecker": _KRONECKER,
+    "kronecker-wide": _variant(
+        _KRONECKER, "kronecker, blocks of 1024", 1e-2, block_size=1024
     ),
 }
 Name: Any = Literal[*NAMED]
@@ -53,8 +66,8 @@ def named(*names: str) -> list[Contestant]:
     return [NAMED[name] for name in dict.fromkeys(names)]
 
 
-def start_rate(builder: Callable) -> float | None:
-    """Where tuning starts for a builder: Adam's rate, unless it is known here."""
+def known(builder: Callable) -> Contestant:
+    """The contestant that tells how to tune a builder. It is Adam, for a stranger."""
     plain = getattr(builder, "func", builder)
-    known = (c for c in NAMED.values() if getattr(c.build, "func", c.build) is plain)
-    return next(known, ADAM).rate
+    field = NAMED.values()
+    return next((c for c in field if getattr(c.build, "func", c.build) is plain), ADAM)

@@ -7,21 +7,23 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import optax
 
 import curvopt
+from curvopt.bench.baselines.optimizers import lbfgs
 from curvopt.bench.racing import contestants
 from curvopt.bench.racing.problem import Contestant
 from curvopt.core.trees import Tree, nodes_of
+from curvopt.optimizers.matrices import matrix_shapes
 
 _MODULES = {"curvopt": curvopt, "optax": optax, "optax.contrib": optax.contrib}
 _REMARKS = {
     curvopt.QuasiNewtonState: "pass value=loss; end with curvopt.best_params",
+    optax.ScaleByZoomLinesearchState: "pass value, grad and value_fn",
     optax.contrib.ScheduleFreeState: "end with optax.contrib.schedule_free_eval_params",
 }
-# Stands for the schedule in an optimizer's code.
-RATE = "\0"
+# Stand for the schedule, and for the tuned settings, in an optimizer's code.
+RATE, SETTINGS = "\0", "\1"
 
 
 def remark(state: optax.OptState) -> str:
@@ -30,15 +32,17 @@ def remark(state: optax.OptState) -> str:
     return f"  # {_REMARKS[type(nodes[0])]}" if nodes else ""
 
 
-def defaults(params: Tree, full_batch: bool) -> dict[str, Any]:
-    """AdamW, and those of ours that suit the problem."""
+def defaults(params: Tree, full_batch: bool) -> dict[Contestant, str]:
+    """AdamW, L-BFGS on a full batch, and those of ours that suit the problem."""
     field: dict[str, Any] = {"AdamW": optax.adamw}
     if full_batch:
         field["quasi_newton"] = curvopt.quasi_newton
-    state = jax.eval_shape(curvopt.scale_by_kronecker().init, params)
-    if any(x.ndim for x in jax.tree.leaves((state.row_bases, state.column_bases))):
-        field["kronecker"] = curvopt.kronecker
-    return field | {"ROC": curvopt.roc, "AngularGrad": curvopt.angulargrad}
+    if any(shape.rows > 1 for shape in matrix_shapes(params, None)):
+        field |= {"low_rank": curvopt.low_rank, "kronecker": curvopt.kronecker}
+    found = entrants(field | {"ROC": curvopt.roc, "AngularGrad": curvopt.angulargrad})
+    if full_batch:
+        found[lbfgs(optax.tree.size(params))] = f"tx = optax.lbfgs({SETTINGS})"
+    return found
 
 
 def entrants(optimizers: Any) -> dict[Contestant, str]:
@@ -73,16 +77,19 @@ def _entrant(name: str, value: Any, reference: str) -> tuple[Contestant, str]:
             "with functools.partial."
         )
 
-    def build(rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-        tx = value(rate) if tuned else value()
+    def build(rate: Any, **settings: Any) -> optax.GradientTransformation:
+        tx = value(rate, **settings) if tuned else value()
         if not _is_built(tx):
             raise TypeError(f"`{reference}` must make a transformation; got {tx!r}.")
         return tx
 
     function, keywords = _spelling(value) or (reference, [])
-    arguments = ", ".join([RATE] * tuned + keywords)
-    rate = contestants.start_rate(value) if tuned else None
-    return Contestant(name, build, rate), f"tx = {function}({arguments})"
+    known = contestants.known(value)
+    # A user who has fixed some arguments means the others to keep their defaults.
+    choices = known.choices if known.build is value else {}
+    arguments = ", ".join([RATE] * tuned + keywords + [SETTINGS] * bool(choices))
+    contestant = Contestant(name, build, known.rate if tuned else None, choices=choices)
+    return contestant, f"tx = {function}({arguments})"
 
 
 def _is_built(value: Any) -> bool:

@@ -1,20 +1,18 @@
 """What is raced: a problem, and the optimizers that contest it."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.experimental
 import numpy as np
 
 from curvopt.core.precision import at_full_precision
 from curvopt.core.trees import Tree
 
 Metrics = Mapping[str, jax.Array]
-# JAX 0.7 has it only as an experiment, and later versions only at the top.
-enable_x64 = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
 class Batches(tuple):
@@ -100,7 +98,7 @@ def fit_problem(
 
 @dataclass(frozen=True, eq=False)
 class Contestant:
-    """An optimizer with all but its learning rate fixed.
+    """An optimizer, and what may be tuned in it.
 
     Attributes:
       name: Its label in tables, plots and result files.
@@ -108,6 +106,8 @@ class Contestant:
       rate: Where tuning starts, or None if `build` ignores the rate.
       loop: Makes the `Loop` that runs it on a problem, if not the training loop.
       most_variables: Past this size its steps take too long to run.
+      choices: Keywords of `build` that a race tunes, with the values that it tries.
+        It starts from the first of each.
     """
 
     name: str
@@ -115,3 +115,15 @@ class Contestant:
     rate: float | None = None
     loop: Callable[[Problem, "Contestant"], Any] | None = None
     most_variables: float = math.inf
+    choices: Mapping[str, tuple] = field(default_factory=dict)
+
+    def having(self, settings: Mapping[str, Any]) -> "Contestant":
+        """With these keywords fixed, and named in its label."""
+        name = ", ".join([self.name, *keywords(settings)])
+        build = functools.partial(self.build, **settings)
+        return replace(self, name=name, build=build, choices={})
+
+
+def keywords(settings: Mapping[str, Any]) -> list[str]:
+    """Each setting as it is written in a call."""
+    return [f"{key}={value!r}" for key, value in settings.items()]

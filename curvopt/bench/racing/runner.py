@@ -65,10 +65,18 @@ class Runner:
         """One run for each seed."""
         return [self.trial(entry, rate, seed) for seed in seeds]
 
-    def tune(self, contestant: Contestant, search: Search) -> tuple[float, bool]:
+    def mean_loss(self, entry: Contestant, rate: float, seeds: Seeds) -> float:
+        """The final validation loss, averaged over the seeds."""
+        trials = self.trials(entry, rate, seeds)
+        return statistics.fmean(trial.loss("validation") for trial in trials)
+
+    def tune(
+        self, contestant: Contestant, search: Search, start: float | None = None
+    ) -> tuple[float, bool]:
         """The best rate, and whether it has worse ones on both sides."""
         if contestant.rate is None:
             return 0.0, True
+        start = start or contestant.rate
         runs = functools.partial(self.trials, contestant)
 
         def score(rate: float) -> Score:
@@ -76,17 +84,16 @@ class Runner:
             return statistics.median_high(map(ranked, runs(rate, search.seeds)))
 
         def final_score(rate: float) -> float:
-            trials = runs(rate, search.final_seeds)
-            return statistics.fmean(trial.loss("validation") for trial in trials)
+            return self.mean_loss(contestant, rate, search.final_seeds)
 
         def erratic(rate: float) -> bool:
             return runs(rate, search.seeds)[0].erratic
 
         if search.score or self.problem.tolerance is not None:
-            return best_rate(score, contestant.rate, search)
+            return best_rate(score, start, search)
         untrained = self.untrained("validation", search.seeds[0])["loss"]
         final = final_score if search.final_seeds else None
-        return best_rate(score, contestant.rate, search, untrained, final, erratic)
+        return best_rate(score, start, search, untrained, final, erratic)
 
     def tuned(self, entry: Contestant, search: Search, seeds: Seeds) -> list[Trial]:
         """One run for each seed, at the contestant's best rate."""

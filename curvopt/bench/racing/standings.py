@@ -1,12 +1,14 @@
 """Each tuned contestant's steps and seconds to the baseline's loss."""
 
+import dataclasses
 import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from typing import Any
 
-from curvopt.bench.racing.problem import Contestant
+from curvopt.bench.racing import settings
+from curvopt.bench.racing.problem import Contestant, keywords
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.racing.trial import Trial
 from curvopt.bench.racing.tuning import Search
@@ -17,7 +19,7 @@ LONGEST = 2  # The longest run, as a multiple of the baseline's.
 _FULL_BATCH_BISECTIONS = 3
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Standing:
     """How one optimizer did.
 
@@ -28,6 +30,7 @@ class Standing:
       trials: Its run at that rate, for each seed.
       steps: For each seed, the steps to the baseline's loss, or infinity.
       step_seconds: The time of a whole training step, without compilation.
+      settings: What else was tuned, by keyword.
     """
 
     name: str
@@ -36,6 +39,7 @@ class Standing:
     trials: list[Trial]
     steps: list[float]
     step_seconds: float
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def loss(self) -> float:
@@ -68,17 +72,21 @@ def measure(
 
     for place, entry in enumerate(field, 1):
         runner.report.note(f"{problem.name}: {entry.name} ({place} of {len(field)})")
-        rates[entry], bracketed = runner.tune(entry, replace(search, strict=False))
-        trials = runner.trials(entry, rates[entry], seeds)
+        tuned, chosen, rate, bracketed = settings.tune(runner, entry, search)
+        rates[tuned] = rate
+        trials = runner.trials(tuned, rate, seeds)
         if not targets and _stable(trials):
             for trial, seed in zip(trials, seeds, strict=True):
                 untrained = runner.untrained("test", seed)["loss"]
                 targets[seed] = _target(trial.loss(), untrained)
-        steps = [steps_needed(entry, seed) if targets else math.inf for seed in seeds]
-        rate = entry.rate and rates[entry]
-        found.append(Standing(entry.name, rate, bracketed, trials, steps, math.nan))
-    seconds = runner.step_seconds(rates, rounds=7)
-    return [replace(s, step_seconds=seconds[s.name]) for s in found]
+        steps = [steps_needed(tuned, seed) if targets else math.inf for seed in seeds]
+        figures = entry.rate and rate, bracketed, trials, steps
+        found.append(Standing(entry.name, *figures, math.nan, chosen))
+    seconds = runner.step_seconds(rates, rounds=7).values()
+    return [
+        dataclasses.replace(standing, step_seconds=each)
+        for standing, each in zip(found, seconds, strict=True)
+    ]
 
 
 def baseline(standings: Sequence[Standing]) -> Standing:
@@ -92,6 +100,7 @@ def rows(standings: Sequence[Standing], steps: int, loss: str) -> list[dict[str,
     losses = [s.loss for s in standings if math.isfinite(s.loss)] or [0.0]
     # A loss with a large constant in it differs only in later digits.
     spec = "#.7g" if math.isclose(min(losses), max(losses), rel_tol=2e-3) else "#.4g"
+    any_settings = any(s.settings for s in standings)
     return [
         {
             "Optimizer": s.name,
@@ -101,6 +110,7 @@ def rows(standings: Sequence[Standing], steps: int, loss: str) -> list[dict[str,
             "Seconds": median_and_range((n * s.step_seconds for n in s.steps), ".3g"),
             f"Step time ÷ {base.name}'s": f"{s.step_seconds / base.step_seconds:.2f}",
         }
+        | ({"Settings": ", ".join(keywords(s.settings))} if any_settings else {})
         for s in standings
     ]
 

@@ -53,9 +53,15 @@ class Stretch(NamedTuple):
 Loop = Callable[[float, int, int], Iterator[Stretch]]
 
 
-def optax_step(tx: Any, loss: Callable, params: Tree, state: Tree) -> tuple:
+def optax_step(
+    tx: Any, loss: Callable, params: Tree, state: Tree, noisy: bool = True
+) -> tuple:
     """The next params and state, and the loss before. `tx` is offered every extra."""
-    value, grads = jax.value_and_grad(loss)(params)
+    # On a full batch, a line search has already evaluated the point that it chose.
+    if not noisy and (searches := nodes_of(state, optax.ScaleByZoomLinesearchState)):
+        value, grads = optax.value_and_grad_from_state(loss)(params, state=searches[0])
+    else:
+        value, grads = jax.value_and_grad(loss)(params)
     grads = optax.tree.conj(grads)
     updates, state = optax.with_extra_args_support(tx).update(
         grads, state, params, value=value, grad=grads, value_fn=loss
@@ -81,8 +87,11 @@ def trainer(
     def step(carry: Any, setting: Any, data: Tree = None, rows: Any = None) -> Any:
         batch = data if rows is None else jax.tree.map(lambda x: x[rows], data)
         tx = optimizer(problem, contestant, *setting)
-        moved, loss = optax_step(tx, lambda p: problem.loss(p, batch), *carry)
-        return moved, (loss, watch(carry[0], moved[1]))
+        params, state = carry
+        moved, loss = optax_step(
+            tx, lambda p: problem.loss(p, batch), params, state, problem.noisy
+        )
+        return moved, (loss, watch(params, moved[1]))
 
     def steps(carry: Any, setting: Any, count: int) -> Any:
         def step_and_record(i: jax.Array, loop: Any) -> Any:

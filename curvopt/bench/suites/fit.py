@@ -20,7 +20,7 @@ from curvopt.bench.baselines.solvers import (
 from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import convex, cutest, pinns
 from curvopt.bench.racing.contestants import QUASI_NEWTON
-from curvopt.bench.racing.problem import Contestant, Problem, enable_x64
+from curvopt.bench.racing.problem import Contestant, Problem
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.racing.trial import Trial
@@ -65,7 +65,7 @@ def fit(
     # Missing data should stop the command before any work is done.
     large = [convex.mnist_softmax(data)] if "large" in names else []
     with Report(out) as report:
-        with enable_x64(True):
+        with jax.enable_x64(True):
             if "regressions" in names:
                 regressions(report, chosen(convex.regressions()))
             if "pinns" in names:
@@ -74,7 +74,7 @@ def fit(
             large.append(convex.deblurring())
             timed(report, "large", chosen(large), OPTAX_LBFGS, [0])
         for name in filter(COLLECTIONS.__contains__, names):
-            with enable_x64(True):
+            with jax.enable_x64(True):
                 choice = Results(out / f"{name}-gradient-seconds.json")
                 problems = cutest.problems(choice, bounded=name != "cutest")
                 collection(report, name, chosen(problems), COLLECTIONS[name])

@@ -4,6 +4,7 @@ from itertools import product
 from pathlib import Path
 
 from curvopt.bench.problems import workloads
+from curvopt.bench.racing import settings
 from curvopt.bench.racing.contestants import named
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.reports.report import Report
@@ -25,10 +26,10 @@ def rates(
     with Report(out) as report:
         runners = [Runner(problem, report, out) for problem in problems]
         for runner, contestant in product(runners, named("adamw", *optimizer)):
-            rate = runner.tuned(contestant, SEARCH, [0])[0].rate
+            tuned, _, rate, _ = settings.tune(runner, contestant, SEARCH)
             row = {"Workload": runner.problem.name, "Optimizer": contestant.name}
             for label, factor in {"Rate ÷ 3": 1 / 3, "Tuned": 1, "Rate × 3": 3}.items():
-                trials = runner.trials(contestant, float(f"{rate * factor:.3g}"), SEEDS)
+                trials = runner.trials(tuned, float(f"{rate * factor:.3g}"), SEEDS)
                 row[label] = median_and_range((t.loss() for t in trials), "#.4g")
             rows.append(row)
     report.table("rates", f"Test loss: median and range of {len(SEEDS)} seeds", rows)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import numpy as np
 from cyclopts.types import PositiveInt
 from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ import curvopt
 from curvopt.bench.baselines.optimizers import ADAGRAD, ADAM, RMSPROP, SGD
 from curvopt.bench.problems import functions, workloads
 from curvopt.bench.racing.contestants import NAMED, ROC, named
-from curvopt.bench.racing.problem import Contestant, Problem, enable_x64
+from curvopt.bench.racing.problem import Contestant, Problem
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.racing.trainer import trainer
 from curvopt.bench.racing.trial import Trial
@@ -83,7 +84,7 @@ def reproduce(
     tasks = [problem(name, data, epochs) for name in experiments or EXPERIMENTS]
     with Report(out) as report:
         for task in tasks:
-            with enable_x64(task.name != "mnist"):
+            with jax.enable_x64(task.name != "mnist"):
                 _reproduce(Runner(task, report, out), range(seeds))
 
 

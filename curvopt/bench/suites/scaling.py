@@ -6,11 +6,12 @@ import statistics
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from curvopt.bench.problems import functions
 from curvopt.bench.racing.contestants import named
-from curvopt.bench.racing.problem import Contestant, enable_x64
+from curvopt.bench.racing.problem import Contestant
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.racing.tuning import Search
 from curvopt.bench.reports.report import Report
@@ -34,7 +35,7 @@ def scaling(
       problem: Which quadratics to run.
     """
     rows = {contestant: {"Optimizer": contestant.name} for contestant in FIELD}
-    with Report(out) as report, enable_x64(True):
+    with Report(out) as report, jax.enable_x64(True):
         for name in problem:
             curvatures = np.geomspace(*RANGES[name], num=100)
             task = functions.quadratic(

@@ -18,7 +18,7 @@ import curvopt
 from curvopt.bench.baselines import calls
 from curvopt.bench.problems import convex, curves, functions, shapes
 from curvopt.bench.racing import timing
-from curvopt.bench.racing.problem import Problem, enable_x64, fit_problem
+from curvopt.bench.racing.problem import Problem, fit_problem
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
 from curvopt.bench.suites.fit import SOLVED
@@ -54,7 +54,7 @@ def solve(
         if nist:
             accuracy(report, "nist", nist, ["float64"])
         if "seconds" in names:
-            with enable_x64(True):
+            with jax.enable_x64(True):
                 seconds(report, _timed_problems(fits))
         if "compile" in names:
             compilation(report, "leaves-250")
@@ -73,7 +73,7 @@ def accuracy(
     )
 
     def outcomes(fits: curves.Fits, solver: Callable, dtype: str) -> list:
-        with enable_x64(dtype == "float64"):
+        with jax.enable_x64(dtype == "float64"):
             given = optax.tree.cast((fits.starts, fits.data), dtype)
             found, success, evaluations = jax.device_get(solver(fits.loss, *given))
         right = fits.errors(found) < RIGHT[dtype]

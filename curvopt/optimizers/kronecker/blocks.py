@@ -2,20 +2,21 @@
 
 import functools
 import math
-from typing import Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from curvopt.core import sharding
 from curvopt.optimizers.matrices import MatrixShape
+from curvopt.optimizers.view import View
 
-# A longer axis, such as a vocabulary, gets no factor: its blocks would cost too much.
+# A longer axis, such as a vocabulary, gets no factor, unless the other is longer still.
 LONGEST_FACTORED = 8192
 
-T = TypeVar("T")
 
-
-class Sides(NamedTuple, Generic[T]):
+class Sides[T](NamedTuple):
     """One thing for a matrix's rows, and one for its columns."""
 
     rows: T
@@ -42,8 +43,6 @@ class Blocks(NamedTuple):
     @classmethod
     def cut(cls, length: int, block_size: int) -> "Blocks":
         """The fewest equal blocks that are no wider than `block_size`."""
-        if length > LONGEST_FACTORED:
-            return cls(length, 0, 0)
         number = math.ceil(length / block_size)
         return cls(length, number, math.ceil(length / number))
 
@@ -75,8 +74,14 @@ class Layout(NamedTuple):
             for side in self.sides
         )
 
+    def without_factors(self) -> "Layout":
+        """That of the same leaf under Nesterov Adam."""
+        return self._replace(
+            sides=Sides._make(Blocks(s.length, 0, 0) for s in self.sides)
+        )
+
     def repeated(self, times: int) -> "Layout":
-        """That of a x of such leaves."""
+        """That of a stack of such leaves."""
         matrices = times * self.shape.matrices
         return self._replace(shape=self.shape._replace(matrices=matrices))
 
@@ -85,69 +90,103 @@ class Layout(NamedTuple):
 @functools.cache
 def layout(shape: MatrixShape, block_size: int) -> Layout:
     """Cuts both sides into blocks, unless the leaf is no matrix."""
-    lengths = shape.rows, shape.columns
-    if shape.rows == 1:
-        return Layout(shape, Sides._make(Blocks(n, 0, 0) for n in lengths))
-    return Layout(shape, Sides._make(Blocks.cut(n, block_size) for n in lengths))
-
-
-def product(
-    left: jax.Array, right: jax.Array, form: Literal["AB", "AᵀB", "ABᵀ"] = "AB"
-) -> jax.Array:
-    """A matrix product over the last two axes, at full precision.
-
-    Both `einsum` and `matmul` would leave transposed copies in the program.
-    """
-    batch = tuple(range(left.ndim - 2))
-    summed = (len(batch) + (form != "AᵀB"),), (len(batch) + (form == "ABᵀ"),)
-    return jax.lax.dot_general(
-        left, right, (summed, (batch, batch)), jax.lax.Precision.HIGHEST
+    longest = max(LONGEST_FACTORED, min(shape.rows, shape.columns))
+    sides = (
+        Blocks.cut(n, block_size)
+        if shape.rows > 1 and n <= longest
+        else Blocks(n, 0, 0)
+        for n in (shape.rows, shape.columns)
     )
+    return Layout(shape, Sides._make(sides))
 
 
-def into_bases(x: jax.Array, bases: BlockDiagonals) -> jax.Array:
-    """Pᵀ X Q for each matrix X, where `bases` are P and Q."""
-    return _two_sided(x, bases, back=False)
+def into_bases(x: jax.Array, view: View, bases: BlockDiagonals) -> jax.Array:
+    """Pᵀ X Q for each of a real leaf's matrices X, where `bases` are P and Q."""
+    return _two_sided(x, view, bases, back=False)
 
 
-def out_of_bases(x: jax.Array, bases: BlockDiagonals) -> jax.Array:
+def out_of_bases(x: jax.Array, view: View, bases: BlockDiagonals) -> jax.Array:
     """P X Qᵀ, which undoes `into_bases`."""
-    return _two_sided(x, bases, back=True)
+    return _two_sided(x, view, bases, back=True)
 
 
-def row_gram(x: jax.Array, like: jax.Array) -> jax.Array:
+def row_gram(x: jax.Array, view: View, like: jax.Array) -> jax.Array:
     """The diagonal blocks of X Xᵀ for each matrix X, in the shape of `like`."""
-    blocks = _row_blocks(x, like)
-    return product(blocks, blocks, "ABᵀ")
+    blocks = _row_blocks(x, view, like)
+    columns = range(len(view.stack) + 2, blocks.ndim)
+    return _by_block(view, blocks, blocks, columns, columns).reshape(like.shape)
 
 
-def column_gram(x: jax.Array, like: jax.Array) -> jax.Array:
+def column_gram(x: jax.Array, view: View, like: jax.Array) -> jax.Array:
     """The diagonal blocks of Xᵀ X for each matrix X, in the shape of `like`."""
-    blocks = _column_blocks(x, like)
-    return product(blocks, blocks, "AᵀB")
+    blocks = _column_blocks(x, view, like)
+    rows = range(len(view.stack) + 1, blocks.ndim - 1)
+    return _by_block(view, blocks, blocks, rows, rows).reshape(like.shape)
 
 
-def _two_sided(x: jax.Array, bases: BlockDiagonals, back: bool) -> jax.Array:
-    matrices, rows, columns = x.shape
+def _two_sided(
+    x: jax.Array, view: View, bases: BlockDiagonals, back: bool
+) -> jax.Array:
+    at, result = len(view.stack), x
     p, q = bases
     if p is not None:
-        blocks = product(p, _row_blocks(x, p), "AB" if back else "AᵀB")
-        x = blocks.reshape(matrices, -1, columns)[:, :rows]
+        basis, blocks = p.reshape(*view.stack, *p.shape[1:]), _row_blocks(x, view, p)
+        blocks = _by_block(view, basis, blocks, [at + 1 + back], [at + 1])
+        result = _joined(blocks, at, view.shape.rows).reshape(x.shape)
+        result = _with_whole_blocks(result, view.row_axes, view.column_axes, p)
     if q is not None:
-        blocks = product(_column_blocks(x, q), q, "ABᵀ" if back else "AB")
-        x = blocks.swapaxes(1, 2).reshape(matrices, rows, -1)[..., :columns]
-    return x
+        basis = q.reshape(*view.stack, *q.shape[1:])
+        blocks = _column_blocks(result, view, q)
+        blocks = _by_block(view, blocks, basis, [blocks.ndim - 1], [at + 1 + back])
+        blocks = jnp.moveaxis(blocks, at, -2)
+        result = _joined(blocks, blocks.ndim - 2, view.shape.columns).reshape(x.shape)
+        result = _with_whole_blocks(result, view.column_axes, view.row_axes, q)
+    return result
 
 
-def _row_blocks(x: jax.Array, like: jax.Array) -> jax.Array:
-    """(matrices, blocks, width, columns), padded with zeros."""
-    matrices, blocks, width, _ = like.shape
-    padding = (0, 0), (0, blocks * width - x.shape[1]), (0, 0)
-    return jnp.pad(x, padding).reshape(matrices, blocks, width, -1)
+def _by_block(
+    view: View, left: jax.Array, right: jax.Array, *summed: Sequence[int]
+) -> jax.Array:
+    """A product for each block of each matrix."""
+    batch = range(len(view.stack) + 1)
+    axes: Any = summed, (batch, batch)
+    return jax.lax.dot_general(left, right, axes, jax.lax.Precision.HIGHEST)
 
 
-def _column_blocks(x: jax.Array, like: jax.Array) -> jax.Array:
-    """(matrices, blocks, rows, width), padded with zeros."""
-    matrices, blocks, width, _ = like.shape
-    padding = (0, 0), (0, 0), (0, blocks * width - x.shape[2])
-    return jnp.pad(x, padding).reshape(matrices, -1, blocks, width).swapaxes(1, 2)
+def _row_blocks(x: jax.Array, view: View, like: jax.Array) -> jax.Array:
+    """(stack, blocks, width, columns), padded with zeros."""
+    x = _with_whole_blocks(x, view.row_axes, view.column_axes, like)
+    return _cut(x.reshape(*view.stack, -1, *view.columns), len(view.stack), like)
+
+
+def _column_blocks(x: jax.Array, view: View, like: jax.Array) -> jax.Array:
+    """(stack, blocks, rows, width), padded with zeros."""
+    x = _with_whole_blocks(x, view.column_axes, view.row_axes, like)
+    x = x.reshape(*view.stack, *view.rows, -1)
+    return jnp.moveaxis(_cut(x, x.ndim - 1, like), -2, len(view.stack))
+
+
+def _cut(x: jax.Array, axis: int, like: jax.Array) -> jax.Array:
+    _, blocks, width, _ = like.shape
+    padding = [(0, 0)] * x.ndim
+    padding[axis] = 0, blocks * width - x.shape[axis]
+    shape = *x.shape[:axis], blocks, width, *x.shape[axis + 1 :]
+    return jnp.pad(x, padding).reshape(shape)
+
+
+def _joined(blocks: jax.Array, axis: int, length: int) -> jax.Array:
+    """Undoes `_cut`."""
+    padded = jax.lax.collapse(blocks, axis, axis + 2)
+    return jax.lax.slice_in_dim(padded, 0, length, axis=axis)
+
+
+def _with_whole_blocks(
+    x: jax.Array, side: tuple[int, ...], other: tuple[int, ...], like: jax.Array
+) -> jax.Array:
+    """Moves shards that might cut through the side's blocks to the other side."""
+    _, blocks, width, _ = like.shape
+    devices = jax.typeof(x).sharding.mesh.size or 1
+    if [x.shape[axis] for axis in side] == [blocks * width] and blocks % devices == 0:
+        return x
+    onto = max(other, key=lambda axis: math.gcd(x.shape[axis], devices))
+    return sharding.whole_along(x, side, onto)

@@ -9,10 +9,13 @@ import numpy as np
 
 from curvopt.core.sharding import replicated
 from curvopt.core.trees import group_indices, ungroup
-from curvopt.optimizers.kronecker.blocks import Blocks, product
+from curvopt.optimizers.kronecker.blocks import Blocks
+from curvopt.optimizers.matrices import product
 
 # Eigenvalues that differ by less than this share of their mean count as equal.
 _TIE = 1e-4
+# Rows share no basis vector across a gap of this factor in their sorted variances.
+_GAP = 25
 
 
 class Refreshed(NamedTuple):
@@ -44,7 +47,8 @@ def refreshed(
 def _refreshed_blocks(
     factors: jax.Array, bases: jax.Array, unpadded_widths: np.ndarray
 ) -> tuple[Refreshed, jax.Array]:
-    vectors = _eigenvectors(jax.lax.stop_gradient(factors), unpadded_widths)
+    apart = jax.lax.stop_gradient(_with_scales_apart(factors, bases))
+    vectors = _eigenvectors(apart, unpadded_widths)
     width, dtype = vectors.shape[-1], vectors.dtype
     # Signs are made repeatable, by giving each vector a positive weighted sum.
     weights = jnp.asarray(np.sqrt(np.arange(1, width + 1))[:, None], dtype)
@@ -58,6 +62,17 @@ def _refreshed_blocks(
     bases = 1.5 * bases - 0.5 * product(bases, product(bases, bases, "AᵀB"))
     factors = product(rotations, product(factors, rotations), "AᵀB")
     return Refreshed(factors, bases, rotations), jnp.sum(~finite, dtype=jnp.int32)
+
+
+def _with_scales_apart(factors: jax.Array, bases: jax.Array) -> jax.Array:
+    """Without the covariances of loud rows with quiet ones, which would starve."""
+    unrotated = product(bases, product(factors, bases, "ABᵀ"))
+    variances = jnp.diagonal(unrotated, axis1=1, axis2=2)
+    each, other = variances[:, :, None], variances[:, None]
+    below_a_gap = ~jnp.any((each < other) & (other <= _GAP * each), 2)
+    gaps_above = jnp.sum(below_a_gap[:, None] & (each <= other), 2)
+    dropped = jnp.where(gaps_above[:, :, None] != gaps_above[:, None], unrotated, 0)
+    return factors - product(bases, product(dropped, bases), "AᵀB")
 
 
 def _eigenvectors(factors: jax.Array, unpadded_widths: np.ndarray) -> jax.Array:

@@ -15,7 +15,9 @@ too, are held in those bases. With g the gradient, and G = Pᵀ g Q:
 
 `step` says when each applies. Unlike in the paper, m̂ is Nesterov's, v is rotated too,
 ε stays above rounding, and each factor is whitened by the other side's scales, as in
-KL-Shampoo. A leaf with no factors gets Nesterov Adam.
+KL-Shampoo. A rotation spreads each entry over all the others, so spikes are clipped
+before it, and entries that have never had a gradient are zeroed after it. A leaf with
+no factors gets Nesterov Adam.
 """
 
 import functools
@@ -25,10 +27,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from curvopt.core.arithmetic import largest, safe_sqrt, saturate
+from curvopt.core.arithmetic import safe_sqrt
+from curvopt.core.sharding import sharded_like
+from curvopt.optimizers import spikes
 from curvopt.optimizers.kronecker import blocks
 from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
-from curvopt.optimizers.matrices import as_leaf, as_matrices, as_real
+from curvopt.optimizers.matrices import as_leaf, as_real
+from curvopt.optimizers.view import View
 
 # The factors are updated in the last 1/4 of each period, so each update decays them by
 # b2⁴. The first period updates them at every step, and so forgets its start sooner.
@@ -36,9 +41,6 @@ STEPS_PER_FACTOR_UPDATE = 4
 # Added to a row's or column's mean of v, as a share of the whole matrix's. It keeps
 # whitening from raising an idle row more than a hundredfold.
 _WHITENING_FLOOR = 1e-4
-# Gradients are capped at this power of the largest float: 1e15 in float32, where 3e8
-# squares still have a finite sum. Adam's ratio does not depend on their size.
-_GRADIENT_CAP_POWER = 0.39
 # In roundings of a typical entry: well above the √128 of a product with a basis.
 _ROTATION_ERROR = 100
 
@@ -80,15 +82,18 @@ def adam_in_bases(
 ) -> tuple[jax.Array, LeafState, jax.Array]:
     """The update, the state with its new moments, and G."""
     g, m, v = map(as_real, (grads.astype(state.mu.dtype), state.mu, state.nu))
-    g = saturate(g, largest(g) ** _GRADIENT_CAP_POWER, source=g)
-
-    g = _change_basis(blocks.into_bases, g, layout, state.bases)
-    m = c.b1 * m + (1 - c.b1) * g
-    v = c.b2 * v + (1 - c.b2) * g**2
-    m_hat, v_hat = c.m_weight * m + c.g_weight * g, c.v_weight * v
-    direction = m_hat / (safe_sqrt(v_hat) + _eps_above_rounding(layout, v, c))
-    update = _change_basis(blocks.out_of_bases, direction, layout, state.bases)
-
+    if not layout.factored:
+        g = spikes.clipped(g)
+        update, m, v = _adam(g, m, v, c, lambda v: c.eps)
+    else:
+        view, trained, v = View.of(g, layout.shape), (v > 0) | (g != 0), jnp.abs(v)
+        limit = spikes.limit(c.v_weight * view.sums(v), view.row_sums(g**2))
+        g = spikes.clipped(g, view.by_matrix(limit))
+        g = sharded_like(blocks.into_bases(g, view, state.bases), m)
+        eps = functools.partial(_eps_above_rounding, view, c)
+        direction, m, v = _adam(g, m, v, c, eps)
+        update = blocks.out_of_bases(direction, view, state.bases)
+        update, v = jnp.where(trained, update, 0), _signed(v, trained)
     update, m, v = (as_leaf(x, like=grads) for x in (update, m, v))
     return update, state._replace(mu=m, nu=v), g
 
@@ -98,19 +103,22 @@ def updated_factors(
     layout: Layout, factors: BlockDiagonals, g: jax.Array, v: jax.Array, c: Coefficients
 ) -> BlockDiagonals:
     """L and R, given the G and v of `adam_in_bases`. Meta-gradients skip G and v."""
-    g, v = (as_matrices(x, layout.shape) for x in jax.lax.stop_gradient((g, v)))
-    floor = _WHITENING_FLOOR * v.mean((1, 2), keepdims=True)
+    g, v = jax.lax.stop_gradient((g, jnp.abs(as_real(v))))
+    view, weight = View.of(g, layout.shape), jax.lax.stop_gradient(c.v_weight)
     decay = c.b2**STEPS_PER_FACTOR_UPDATE
 
-    def whitened(mean_over: int) -> jax.Array:
-        scales = v.mean(mean_over, keepdims=True) + floor
-        return g / safe_sqrt(jax.lax.stop_gradient(c.v_weight) * scales)
+    def scales(means: jax.Array) -> jax.Array:
+        return safe_sqrt(
+            weight * (means + _WHITENING_FLOOR * means.mean(1, keepdims=True))
+        )
 
     left, right = factors
     if left is not None:
-        left = decay * left + (1 - decay) * blocks.row_gram(whitened(1), left)
+        whitened = g / view.by_column(scales(view.column_sums(v) / layout.shape.rows))
+        left = decay * left + (1 - decay) * blocks.row_gram(whitened, view, left)
     if right is not None:
-        right = decay * right + (1 - decay) * blocks.column_gram(whitened(2), right)
+        whitened = g / view.by_row(scales(view.row_sums(v) / layout.shape.columns))
+        right = decay * right + (1 - decay) * blocks.column_gram(whitened, view, right)
     return Sides(left, right)
 
 
@@ -119,27 +127,32 @@ def rotated_moments(
     layout: Layout, state: LeafState, rotations: BlockDiagonals
 ) -> LeafState:
     """The state with m and v in the new bases. `rotations` are U and W."""
-    m = blocks.into_bases(as_matrices(state.mu, layout.shape), rotations)
+    m, v = as_real(state.mu), as_real(state.nu)
+    view = View.of(m, layout.shape)
+    m = sharded_like(blocks.into_bases(m, view, rotations), m)
     # The variances of uncorrelated coordinates mix by the squares of the weights.
     squares = jax.tree.map(jnp.square, rotations)
-    v = blocks.into_bases(as_matrices(state.nu, layout.shape), squares)
+    v = _signed(blocks.into_bases(jnp.abs(v), view, squares), v > 0)
     return state._replace(mu=as_leaf(m, like=state.mu), nu=as_leaf(v, like=state.nu))
 
 
-def _change_basis(
-    change: Callable, x: jax.Array, layout: Layout, bases: BlockDiagonals
-) -> jax.Array:
-    """Reshapes only around the product: XLA cannot write a reshaped moment in place."""
-    if not layout.factored:
-        return x
-    return change(as_matrices(x, layout.shape), bases).reshape(x.shape)
+def _adam(
+    g: jax.Array, m: jax.Array, v: jax.Array, c: Coefficients, eps: Callable
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The direction and the next moments. `eps` is a function of the next v."""
+    m = c.b1 * m + (1 - c.b1) * g
+    v = c.b2 * v + (1 - c.b2) * g**2
+    m_hat, v_hat = c.m_weight * m + c.g_weight * g, c.v_weight * v
+    return m_hat / (safe_sqrt(v_hat) + eps(v)), m, v
 
 
-def _eps_above_rounding(layout: Layout, v: jax.Array, c: Coefficients) -> jax.Array:
+def _signed(v: jax.Array, trained: jax.Array) -> jax.Array:
+    """v as it is stored. Its sign is free, so it says which entries are trained."""
+    return jnp.where(trained, jnp.maximum(v, jnp.finfo(v.dtype).tiny), -v)
+
+
+def _eps_above_rounding(view: View, c: Coefficients, v: jax.Array) -> jax.Array:
     """Pᵀ g Q leaves rounding where G is zero, which Adam must not scale up."""
-    if not layout.factored:
-        return c.eps
-    matrices = jax.lax.stop_gradient(as_matrices(v, layout.shape))
-    typical = safe_sqrt(c.v_weight * matrices.mean((1, 2), keepdims=True))
-    eps = c.eps + _ROTATION_ERROR * jnp.finfo(v.dtype).eps * typical
-    return jnp.broadcast_to(eps, layout.shape).reshape(v.shape)
+    mean = view.sums(jax.lax.stop_gradient(v)) / (view.shape.rows * view.shape.columns)
+    typical = safe_sqrt(c.v_weight * mean)
+    return view.by_matrix(c.eps + _ROTATION_ERROR * jnp.finfo(v.dtype).eps * typical)

@@ -15,14 +15,10 @@ from curvopt.core import checks, sharding, stacking
 from curvopt.core.dtypes import widen, working_dtype
 from curvopt.core.partition_metadata import without_axis_names
 from curvopt.core.trees import Tree, group_indices, ungroup, with_leaves
-from curvopt.optimizers.kronecker import step
+from curvopt.optimizers.kronecker import blocks, step
 from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
 from curvopt.optimizers.kronecker.rule import LeafState
-
-# Batching shortens compilation, but copies the state at each step. So it is for at
-# least this many leaves of one shape, each of at most this many entries (1 MB).
-_FEWEST_BATCHED = 4
-_LARGEST_BATCHED = 2**18
+from curvopt.optimizers.matrices import check_not_split
 
 # A leaf's gradient, or its update, and its state.
 Leaf = tuple[jax.Array, LeafState]
@@ -37,7 +33,8 @@ class ScaleByKroneckerState(NamedTuple):
     Attributes:
       count: Steps taken.
       mu: The moving average of the gradients, in the bases.
-      nu: The moving average of their squares there.
+      nu: The moving average of their squares there. In a leaf with factors, it is
+        negated in the places of entries that have never had a gradient.
       row_factors: The curvature factors of each leaf's rows, in their own bases.
       column_factors: The same for the columns.
       row_bases: The rows' bases, as columns of orthogonal matrices.
@@ -57,7 +54,7 @@ class ScaleByKroneckerState(NamedTuple):
 
 def init(params: Tree, layouts: Sequence[Layout]) -> ScaleByKroneckerState:
     """The state before the first step: zero factors, and identities for bases."""
-    _check_not_split(params)
+    check_not_split("kronecker", params)
     dtypes = [jnp.finfo(working_dtype(leaf)).dtype for leaf in jax.tree.leaves(params)]
     rows = [layout.factor_shapes.rows for layout in layouts]
     columns = [layout.factor_shapes.columns for layout in layouts]
@@ -93,8 +90,8 @@ def update(
 ) -> tuple[Tree, ScaleByKroneckerState]:
     """The preconditioned gradients, and the next state."""
     checks.check_same_tree(grads, state.mu, "the state")
-    _check_not_split(grads)
-    _check_factor_shapes(state, layouts)
+    check_not_split("kronecker", grads)
+    layouts = tuple(_as_stored(state, layouts))
     unchecked = functools.partial(_update, layouts=layouts)
     return sharding.with_auto_axes(unchecked, like=(grads, state))(
         grads, state, hyperparameters, refresh_every
@@ -173,13 +170,15 @@ def _batch_groups(layouts: Sequence[Layout], leaves: Sequence[Leaf]) -> list[lis
 
     def kind(i: int) -> object:
         g, state = leaves[i]
-        small = layouts[i].factored and g.size <= _LARGEST_BATCHED
-        alike = layouts[i], g.shape, g.dtype, state.mu.dtype
-        return alike if small and not jnp.iscomplexobj(g) else i
+        return layouts[i], g.shape, g.dtype, state.mu.dtype
 
     groups = []
     for group in group_indices(map(kind, range(len(leaves)))):
-        groups += [group] if len(group) >= _FEWEST_BATCHED else [[i] for i in group]
+        g = leaves[group[0]][0]
+        able = layouts[group[0]].factored and not jnp.iscomplexobj(g)
+        groups += (
+            [group] if able and stacking.pays(len(group), g) else [[i] for i in group]
+        )
     return groups
 
 
@@ -205,22 +204,21 @@ def _map_sides(function: Callable, state: LeafState) -> LeafState:
     return state._replace(factors=factors, bases=bases)
 
 
-def _check_factor_shapes(
+def _as_stored(
     state: ScaleByKroneckerState, layouts: Sequence[Layout]
-) -> None:
+) -> Iterable[Layout]:
+    """The layouts, checked against the state."""
     stored = map(jax.tree.leaves, (state.row_bases, state.column_bases))
     for layout, rows, columns in zip(layouts, *stored, strict=True):
+        # Up to 0.2.0, a leaf with two long sides was stored with no factors.
+        if (
+            min(layout.shape[1:]) > blocks.LONGEST_FACTORED
+            and not rows.ndim + columns.ndim
+        ):
+            layout = layout.without_factors()
         if (rows.shape, columns.shape) != layout.factor_shapes:
             raise ValueError(
                 "The state was made with another `block_size` or `stacked`. Resume "
                 "with the same ones, or start from a fresh `init`."
             )
-
-
-def _check_not_split(tree: Tree) -> None:
-    if any(map(sharding.varying_axes, jax.tree.leaves(tree))):
-        raise ValueError(
-            "kronecker cannot take params or gradients that are split by hand "
-            "(shard_map), since a factor spans a whole axis. Shard them under jit, or "
-            "average the gradients over the devices first."
-        )
+        yield layout

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from curvopt.core import branching
 from curvopt.core.dtypes import cast_all
 from curvopt.core.trees import with_leaves
 from curvopt.optimizers.kronecker import eigenbases, rule
@@ -63,8 +64,8 @@ def step(
 
     # The refresh comes first so that XLA can write the state in place.
     refresh = functools.partial(_refreshed, layouts)
-    factored, failures = jax.lax.cond(
-        due.refresh, refresh, lambda *same: same, factored, failures
+    factored, failures = branching.changed_if(
+        due.refresh, lambda old: refresh(*old), (factored, failures)
     )
 
     results = [
@@ -79,10 +80,9 @@ def step(
         c = coefficients(state.nu.dtype)
         return rule.updated_factors(layouts[i], factors, rotated_grads, state.nu, c)
 
-    factors = jax.lax.cond(
+    factors = branching.changed_if(
         due.factor_update,
         lambda old: {i: updated(i, sides) for i, sides in old.items()},
-        lambda same: same,
         {i: state.factors for i, state in factored.items()},
     )
     return [
