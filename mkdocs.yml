@@ -10,6 +10,7 @@ nav:
   - compare.md
   - Optimizers:
       - quasi-newton.md
+      - low-rank.md
       - kronecker.md
       - roc.md
       - convergence.md

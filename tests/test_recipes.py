@@ -19,7 +19,7 @@ from tests.pages import ROOT, blocks, read, sections
 pytestmark = pytest.mark.slow
 SHARDED = "Sharded parameters under jit"
 # The recipes train on mini-batches. quasi_newton has its own, on its page.
-NAMES = ["roc", "roc-sketch", "angulargrad-cos", "kronecker"]
+NAMES = ["roc", "roc-sketch", "angulargrad-cos", "kronecker", "low_rank"]
 LARGE = [*NAMES, "quasi_newton-limited"]
 every_optimizer = pytest.mark.parametrize("name", NAMES)
 

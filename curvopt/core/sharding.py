@@ -59,7 +59,9 @@ def gathered(array: jax.Array) -> jax.Array:
     if mesh.size < 2 or not mesh.auto_axes:
         return array
     free = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * array.ndim)
-    return replicated(jax.lax.with_sharding_constraint(array, NamedSharding(mesh, free)))
+    return replicated(
+        jax.lax.with_sharding_constraint(array, NamedSharding(mesh, free))
+    )
 
 
 def whole_along(x: jax.Array, axes: tuple[int, ...], onto: int) -> jax.Array:

@@ -1,27 +1,32 @@
 """Like leaves as one array, in forms that XLA compiles quickly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from curvopt.core.trees import Tree
+from curvopt.core.trees import Tree, group_indices
 
 _FEWEST, _LARGEST = 4, 2**18
 
 
-def pays(number: int, leaf: jax.Array) -> bool:
-    """Whether to stack such leaves, which shortens compilation but copies them."""
-    return number >= _FEWEST and leaf.size <= _LARGEST
+def batches(leaves: Sequence[jax.Array], kinds: Sequence[Hashable]) -> list[list[int]]:
+    """The groups of leaves to update as one. One whose kind is None stays alone.
 
-
-def mapped(
-    function: Callable[..., Tree], arguments: Sequence[Tree], counter: jax.Array
-) -> list[Tree]:
-    """`function(*each)` for each tuple of like arguments, in one batched call."""
-    if len(arguments) == 1:
-        return [function(*arguments[0])]
-    return unstack(jax.vmap(function)(*stack(arguments)), len(arguments), counter)
+    Stacking shortens compilation, but copies the state at each step. So it is for
+    several real leaves of one kind and shape, of at most 1 MB each.
+    """
+    keys = (
+        i
+        if kind is None or leaf.size > _LARGEST or jnp.iscomplexobj(leaf)
+        else (kind, leaf.shape, leaf.dtype)
+        for i, (leaf, kind) in enumerate(zip(leaves, kinds, strict=True))
+    )
+    groups = []
+    for group in group_indices(keys):
+        groups += [group] if len(group) >= _FEWEST else [[i] for i in group]
+    return groups
 
 
 def stack(trees: Sequence[Tree]) -> Tree:

@@ -60,15 +60,21 @@ class View(NamedTuple):
 
     def by_row(self, values: jax.Array) -> jax.Array:
         """(matrices, rows), as it broadcasts against the leaf."""
-        return replicated(values).reshape(*self.stack, *self.rows, *[1] * len(self.columns))
+        return replicated(values).reshape(
+            *self.stack, *self.rows, *[1] * len(self.columns)
+        )
 
     def by_column(self, values: jax.Array) -> jax.Array:
         """(matrices, columns), likewise."""
-        return replicated(values).reshape(*self.stack, *[1] * len(self.rows), *self.columns)
+        return replicated(values).reshape(
+            *self.stack, *[1] * len(self.rows), *self.columns
+        )
 
     def by_matrix(self, values: jax.Array) -> jax.Array:
         """(matrices,), likewise."""
-        return replicated(values).reshape(*self.stack, *[1] * len(self.rows + self.columns))
+        return replicated(values).reshape(
+            *self.stack, *[1] * len(self.rows + self.columns)
+        )
 
     @property
     def row_axes(self) -> tuple[int, ...]:

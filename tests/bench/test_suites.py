@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import re
 
 import jax
 import numpy as np
@@ -75,13 +76,28 @@ def test_the_race_reports_steps_to_adamws_loss(report, monkeypatch):
     assert slow != tuned == table["ROC"][1]
 
 
+@pytest.mark.slow
+def test_sizes_varies_the_width_and_then_the_batch(report, data_folders):
+    data = map(str, data_folders(datasets.SHAKESPEARE))
+    options = ["--width", "4", "--batch", "2", "8", "--steps", "8", "--data", *data]
+    cli.main(
+        ["bench", "sizes", *options, "--optimizer", "adam", "--out", str(report.out)]
+    )
+    table = (report.out / "sizes.md").read_text()
+    assert re.findall(r"\| (\d+) +\| (\d+) +\| Adam", table) == [("4", "2"), ("4", "8")]
+    with pytest.raises(SystemExit, match="multiple of 4"):
+        cli.main(["bench", "sizes", "--width", "6"])
+
+
 @pytest.mark.parametrize(
     ("name", "source"),
     [
         ("fashion-cnn", datasets.FASHION_MNIST[-1]),
         ("autoencoder", datasets.MNIST[-1]),
         ("transformer", datasets.SHAKESPEARE),
+        ("wide-transformer", datasets.SHAKESPEARE),
         ("recurrent", datasets.SHAKESPEARE),
+        ("vision-transformer", datasets.FASHION_MNIST[-1]),
     ],
 )
 @pytest.mark.slow

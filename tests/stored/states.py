@@ -1,4 +1,4 @@
-"""The checkpoints that each release stores, with the public names of 0.1.0 alone.
+"""The checkpoints that each release stores, made with public names alone.
 
 With a release importable, `python tests/stored/states.py VERSION` writes its archive.
 A released archive is never replaced.
@@ -47,6 +47,7 @@ def wrapped():
 
 
 KRONECKER = curvopt.kronecker(0.01, block_size=3, refresh_every=5)
+LOW_RANK = curvopt.low_rank(0.01, rank=2)
 CASES = {
     "roc": (curvopt.roc(0.1, weight_decay=0.1), mixed),
     "roc-leaf": (curvopt.roc(0.1, granularity="leaf", nesterov=True), small),
@@ -57,6 +58,8 @@ CASES = {
     "track_curvature": (optax.chain(curvopt.track_curvature(), optax.sgd(0.1)), small),
     "kronecker": (KRONECKER, mixed),
     "kronecker-partitioned": (KRONECKER, partitioned),
+    "low_rank": (LOW_RANK, mixed),
+    "low_rank-partitioned": (LOW_RANK, partitioned),
     "quasi_newton": (curvopt.quasi_newton(), small),
     "quasi_newton-dense": (curvopt.quasi_newton(memory=2), small),
     "quasi_newton-limited": (curvopt.quasi_newton(model="limited"), small),

@@ -40,10 +40,13 @@ def test_both_releases_are_pinned():
     assert {"0.1.0", "0.2.0"} <= set(ARCHIVES)
 
 
-def test_pickles_hold_every_class_of_state(pickled):
+def test_pickles_hold_every_class_of_state(release, pickled):
     found = set()
     jax.tree.leaves(pickled, is_leaf=lambda node: found.add(type(node)))
-    assert {kind.__name__ for kind in found if "curvopt" in kind.__module__} == {
+    later = set() if release <= "0.2.0" else {"ScaleByLowRankState"}
+    assert {
+        kind.__name__ for kind in found if "curvopt" in kind.__module__
+    } == later | {
         "LimitedModelState",
         "QuasiNewtonState",
         "ScaleByAngularGradState",
@@ -85,6 +88,8 @@ def test_a_search_carries_on_to_the_minimum(pickled, name):
 
 @pytest.mark.parametrize("name", [n for n in states.CASES if "quasi_newton" not in n])
 def test_it_resumes_as_that_release_did(release, folder, pickled, name):
+    if name not in pickled:
+        pytest.skip(f"{release} had no {name}")
     expected = pickle.loads((folder / "later").read_bytes())[name]
     found = states.resumed(name, pickled[name], states.STEPS_AFTER)["params"]
     # 0.1.0's factors learned from other steps' gradients.

@@ -40,7 +40,7 @@ NAMED = {
     "roc-element": _variant(ROC, "ROC element", 0.5, granularity="element"),
     "angulargrad-cos": _ANGULAR,
     "angulargrad-tan": _variant(_ANGULAR, "AngularGrad tan", 6e-3, variant="tan"),
-    "low_rank": Contestant("low_rank", curvopt.low_rank, 1e-2, choices=DECAY),
+    "low_rank": Contestant("low_rank", curvopt.low_rank, 0.015, choices=DECAY),
     "kronecker": _KRONECKER,
     "kronecker-wide": _variant(
         _KRONECKER, "kronecker, blocks of 1024", 1e-2, block_size=1024

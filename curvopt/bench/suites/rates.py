@@ -16,7 +16,7 @@ from curvopt.bench.suites.train import SEARCH, SEEDS
 def rates(
     *,
     workload: Workloads = workloads.MAIN,
-    optimizer: Optimizers = ("kronecker",),
+    optimizer: Optimizers = ("low_rank",),
     size: Size = "small",
     data: Data = (),
     out: Out = Path("results/train"),

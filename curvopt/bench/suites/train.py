@@ -14,14 +14,12 @@ from curvopt.bench.reports.report import Report
 from curvopt.bench.suites.options import Data, Optimizers, Out, Size, Workloads
 
 SEARCH, SEEDS = Search(trials=6), range(3)
-_ROCS = "roc", "roc-leaf", "roc-element"
-_FIELD = "sgd", "muon", "kronecker", *_ROCS, "angulargrad-cos", "angulargrad-tan"
 
 
 def train(
     *,
     workload: Workloads = workloads.MAIN,
-    optimizer: Optimizers = _FIELD,
+    optimizer: Optimizers = ("muon", "low_rank", "kronecker"),
     size: Size = "small",
     steps: PositiveInt | None = None,
     data: Data = (),

@@ -14,7 +14,7 @@ import optax
 from curvopt.core import checks, sharding, stacking
 from curvopt.core.dtypes import widen, working_dtype
 from curvopt.core.partition_metadata import without_axis_names
-from curvopt.core.trees import Tree, group_indices, ungroup, with_leaves
+from curvopt.core.trees import Tree, ungroup, with_leaves
 from curvopt.optimizers.kronecker import blocks, step
 from curvopt.optimizers.kronecker.blocks import BlockDiagonals, Layout, Sides
 from curvopt.optimizers.kronecker.rule import LeafState
@@ -107,7 +107,11 @@ def _update(
 ) -> tuple[Tree, ScaleByKroneckerState]:
     count = optax.safe_increment(state.count)
     leaves = list(zip(jax.tree.leaves(grads), _leaf_states(state), strict=True))
-    groups = _batch_groups(layouts, leaves)
+    kinds = [
+        (layout, leaf_state.mu.dtype) if layout.factored else None
+        for layout, (_, leaf_state) in zip(layouts, leaves, strict=True)
+    ]
+    groups = stacking.batches(jax.tree.leaves(grads), kinds)
     batches = [_batched([leaves[i] for i in group]) for group in groups]
 
     results, failures = step.step(
@@ -163,23 +167,6 @@ def _replicated(old: Tree, sides: Iterable[jax.Array | None]) -> Tree:
     return with_leaves(
         old, (x if new is None else sharding.replicated(new) for x, new in pairs)
     )
-
-
-def _batch_groups(layouts: Sequence[Layout], leaves: Sequence[Leaf]) -> list[list[int]]:
-    """The groups of leaves that are updated as one. Most have a single member."""
-
-    def kind(i: int) -> object:
-        g, state = leaves[i]
-        return layouts[i], g.shape, g.dtype, state.mu.dtype
-
-    groups = []
-    for group in group_indices(map(kind, range(len(leaves)))):
-        g = leaves[group[0]][0]
-        able = layouts[group[0]].factored and not jnp.iscomplexobj(g)
-        groups += (
-            [group] if able and stacking.pays(len(group), g) else [[i] for i in group]
-        )
-    return groups
 
 
 def _batched(leaves: Sequence[Leaf]) -> Leaf:

@@ -15,8 +15,8 @@ from curvopt.optimizers.matrices import matrix_shapes
 def scale_by_low_rank(
     *,
     rank: int = 16,
-    b1: ArrayLike = 0.9,
-    b2: ArrayLike = 0.95,
+    b1: ArrayLike = 0.93,
+    b2: ArrayLike = 0.93,
     eps: ArrayLike = 1e-8,
     stacked: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -59,8 +59,8 @@ def low_rank(
     learning_rate: optax.ScalarOrSchedule,
     *,
     rank: int = 16,
-    b1: ArrayLike = 0.9,
-    b2: ArrayLike = 0.95,
+    b1: ArrayLike = 0.93,
+    b2: ArrayLike = 0.93,
     eps: ArrayLike = 1e-8,
     stacked: Any = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,

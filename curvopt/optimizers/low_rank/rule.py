@@ -27,7 +27,7 @@ from curvopt.optimizers.view import View
 
 # ν. Nesterov's is 1 − b1, but tracking the subspaces needs more of the new gradient.
 _GRADIENT_SHARE = 0.3
-_VECTOR_SCALE = 0.5
+_VECTOR_SCALE = 0.4
 # Whitening mixes the entries. None takes more than this multiple of its own N, so one
 # whose gradient is always zero stays where it is.
 _MOST_MIXED = 100
@@ -52,9 +52,23 @@ class Coefficients(NamedTuple):
         return cls(b1, b2, eps, (1 - _GRADIENT_SHARE) / (1 - b1**t), 1 / (1 - b2**t))
 
 
+class Step(NamedTuple):
+    """The update, the next m and second moments, and what `subspaces` learns from."""
+
+    update: jax.Array
+    mu: jax.Array
+    nu: jax.Array
+    spans: list[jax.Array]
+    sample: Sample
+
+
 def scale(shape: MatrixShape) -> float:
-    """The root mean square of a matrix's updates, whichever side is its input."""
-    return 0.3 * (128 / max(min(shape.rows, shape.columns), 64)) ** 0.5
+    """The root mean square of a matrix's updates: inverse to its width, as in μP.
+
+    The shorter side stands for the width. It is the same in either axis order, and is
+    never an embedding's vocabulary.
+    """
+    return 36 / max(min(shape.rows, shape.columns), 64)
 
 
 @jax.jit
@@ -77,8 +91,8 @@ def matrix_update(
     mu: jax.Array,
     nu: jax.Array,
     steep: Subspaces,
-) -> tuple[jax.Array, jax.Array, jax.Array, Sample]:
-    """The update, the next m and second moments, and what `subspaces` learns from."""
+) -> Step:
+    """One step for a leaf, or for a stack of like ones."""
     g = as_real(grads.astype(mu.dtype))
     view = View.of(g, shape)
     rows, columns, norm = jnp.split(nu, [shape.rows, shape.rows + shape.columns], 1)
@@ -102,8 +116,8 @@ def matrix_update(
     step = w.clip(-own, own) / jnp.maximum(sizes, jnp.finfo(w.dtype).tiny ** 0.5)
     update = scale(shape) * step.clip(-_LARGEST_STEP, _LARGEST_STEP)
     nu = jnp.concatenate([rows, columns, average(norm, squared_norm[:, None])], 1)
-    sample = Sample(products, row_squares.sum(1))
-    return as_leaf(update, like=grads), as_leaf(m, like=grads), nu, sample
+    spans, sample = subspaces.sampled(shape, steep, products, row_squares.sum(1))
+    return Step(as_leaf(update, like=grads), as_leaf(m, like=grads), nu, spans, sample)
 
 
 def _momentum(
@@ -126,8 +140,8 @@ def _without_spikes(
 
 def _whitened(
     view: View, n: jax.Array, steep: Subspaces
-) -> tuple[jax.Array, jax.Array]:
-    """L N R, and each side's C: N R² Nᵀ U / columns above Nᵀ L² N V / rows."""
+) -> tuple[jax.Array, list[jax.Array]]:
+    """L N R, and for each side its X Xᵀ U: N R² Nᵀ U, and Nᵀ L² N V."""
     u, v = subspaces.sides(steep.bases, view.shape)
     damping = subspaces.damping(jax.lax.stop_gradient(steep.variances))
     left, right = damping[:, :1], damping[:, 1:]
@@ -146,7 +160,7 @@ def _whitened(
         jnp.concatenate([ntu, v], 2),
     )
     products = [
-        view.times(n, moved(ntu, v, core.mT, right)) / view.shape.columns,
-        view.transposed_times(n, moved(nv, u, core, left)) / view.shape.rows,
+        view.times(n, moved(ntu, v, core.mT, right)),
+        view.transposed_times(n, moved(nv, u, core, left)),
     ]
-    return n + correction, jnp.concatenate(products, 1)
+    return n + correction, products

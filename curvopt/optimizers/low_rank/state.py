@@ -4,7 +4,7 @@ Pickles name this module, so the state stays here.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -108,66 +108,83 @@ def _update(
     def coefficients(dtype: jnp.dtype) -> rule.Coefficients:
         return rule.Coefficients.at(*cast_all((count, *hyperparameters), dtype))
 
-    groups = group_indices(
-        (shape, leaf.value.shape, leaf.value.dtype, leaf.mu.dtype)
-        for shape, leaf in zip(shapes, leaves, strict=True)
+    groups = stacking.batches(
+        [leaf.value for leaf in leaves],
+        [
+            (s, x.mu.dtype) if s.rows > 1 else None
+            for s, x in zip(shapes, leaves, strict=True)
+        ],
     )
-    queue, results = in_place.Queue(), []
-    for group in groups:
-        shape, members = shapes[group[0]], [leaves[i] for i in group]
-        c = coefficients(members[0].steep.bases.dtype)
+    queue, results, steps, variances = in_place.Queue(), {}, {}, {}
+    for i, group in enumerate(groups):
+        shape, leaf = shapes[group[0]], _batched([leaves[j] for j in group])
+        c = coefficients(leaf.steep.bases.dtype)
         if shape.rows == 1:
-            results.append([_vector(c, leaf) for leaf in members])
-        else:
-            results.append(_matrices(shape, c, members, count, queue))
+            results[i] = [_Leaf(*rule.vector_update(c, *leaf[:3]), leaf.steep)]
+            continue
+        shape = shape._replace(matrices=len(leaf.nu))
+        nu = queue.wait(leaf.nu, leaf.value)
+        steps[i] = rule.matrix_update(shape, c, *leaf._replace(nu=nu))
+        queue.done((steps[i].nu, steps[i].sample.grams), leaf.value)
+        variances[i] = leaf.steep.variances
 
-    flat = [jax.tree.leaves(leaf) for leaf in ungroup(groups, results)]
+    tracked = _tracked(count, list(steps.values()), list(variances.values()))
+    for (i, step), steep in zip(steps.items(), tracked, strict=True):
+        members = _unbatched(_Leaf(*step[:3], steep), len(groups[i]), count)
+        results[i] = list(map(_placed, members, (leaves[j] for j in groups[i])))
+
+    ordered = ungroup(groups, (results[i] for i in range(len(groups))))
+    flat = list(map(jax.tree.leaves, ordered))
     updates, *fields = (
         with_leaves(tree, (leaf[i] for leaf in flat)) for i, tree in enumerate(trees)
     )
     return updates, ScaleByLowRankState(count, *fields)
 
 
-def _vector(c: rule.Coefficients, leaf: _Leaf) -> _Leaf:
-    update, mu, nu = rule.vector_update(c, leaf.value, leaf.mu, leaf.nu)
-    return _Leaf(update, mu, nu, leaf.steep)
-
-
-def _matrices(
-    shape: MatrixShape,
-    c: rule.Coefficients,
-    leaves: list[_Leaf],
-    count: jax.Array,
-    queue: in_place.Queue,
-) -> list[_Leaf]:
-    """Leaves of one kind. Small ones are updated as one, and all are tracked as one."""
-    update = functools.partial(rule.matrix_update, shape, c)
-    track = functools.partial(subspaces.tracked, shape, count)
-
-    def whole(*leaf: jax.Array) -> tuple:
-        *results, sample = update(*leaf)
-        return *results, track(leaf[-1], sample)
-
-    if stacking.pays(len(leaves), leaves[0].value):
-        found = stacking.mapped(whole, leaves, count)
-    else:
-        steps = []
-        for leaf in leaves:
-            steps.append(update(*leaf._replace(nu=queue.wait(leaf.nu, leaf.value))))
-            queue.done(steps[-1][2:], leaf.value)
-        pairs = [
-            (leaf.steep, step[-1]) for leaf, step in zip(leaves, steps, strict=True)
-        ]
-        tracked = stacking.mapped(track, pairs, count)
-        found = [(*step[:-1], new) for step, new in zip(steps, tracked, strict=True)]
-    return [
-        _Leaf(
-            sharding.sharded_like(value, old.value),
-            sharding.sharded_like(mu, old.mu),
-            *jax.tree.map(sharding.replicated, thin),
+def _tracked(
+    count: jax.Array, steps: list[rule.Step], variances: list[jax.Array]
+) -> list[Subspaces]:
+    """Each step's new subspaces. The k × k work of them all is one batch."""
+    groups, results = group_indices((v.shape[1:], v.dtype) for v in variances), []
+    for group in groups:
+        parts = [(variances[i], steps[i].sample) for i in group]
+        batch = jax.tree.map(lambda *x: jax.lax.concatenate(x, 0), *parts)
+        sizes = [len(variances[i]) for i in group]
+        found = (jax.lax.split(x, sizes) for x in subspaces.tracked(count, *batch))
+        results.append(
+            [
+                Subspaces(subspaces.mixed(steps[i].spans, mix), new)
+                for i, new, mix in zip(group, *found, strict=True)
+            ]
         )
-        for old, (value, mu, *thin) in zip(leaves, found, strict=True)
-    ]
+    return ungroup(groups, results)
+
+
+def _batched(leaves: list[_Leaf]) -> _Leaf:
+    """Several leaves as one, which has all of their matrices."""
+    if len(leaves) == 1:
+        return leaves[0]
+    return _map_thin(lambda x: jax.lax.collapse(x, 0, 2), stacking.stack(leaves))
+
+
+def _unbatched(leaf: _Leaf, members: int, count: jax.Array) -> list[_Leaf]:
+    """Undoes `_batched`."""
+    if members == 1:
+        return [leaf]
+    stack = _map_thin(lambda x: x.reshape(members, -1, *x.shape[1:]), leaf)
+    return stacking.unstack(stack, members, count)
+
+
+def _placed(new: _Leaf, old: _Leaf) -> _Leaf:
+    """Sharded as it was."""
+    return _map_thin(sharding.replicated, new)._replace(
+        value=sharding.sharded_like(new.value, old.value),
+        mu=sharding.sharded_like(new.mu, old.mu),
+    )
+
+
+def _map_thin(function: Callable, leaf: _Leaf) -> _Leaf:
+    return _Leaf(leaf.value, leaf.mu, *jax.tree.map(function, (leaf.nu, leaf.steep)))
 
 
 def _check_bases(

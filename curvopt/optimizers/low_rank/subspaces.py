@@ -9,9 +9,11 @@ k orthonormal directions U with variances λ, and one variance ρ for all the re
     ρ ← average of what U leaves of ‖X‖² / columns, over d − k
 
 λ and ρ are measured with the U from before the step, so they are not fitted to X.
+
+The new U mixes the columns of the span [U, C]. Their inner products are all that it
+takes to find the mix, so that work has one size, and is done for all leaves at once.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -21,8 +23,8 @@ import numpy as np
 from curvopt.optimizers.matrices import MatrixShape, product
 
 # η. The steep directions drift within a few steps, much sooner than their variances.
-_TRACKING = 0.3
-_VARIANCE_DECAY = 0.95
+_TRACKING = 0.4
+_VARIANCE_DECAY = 0.96
 # Of the largest λ. Damping past it would leave little but rounding.
 _LOWEST_LEVEL = 1e-5
 # Each direction keeps this share of itself, so that the QR is well conditioned.
@@ -45,15 +47,19 @@ class Subspaces(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """What one step shows of the covariances.
+    """What one step shows of the covariances. Each is (matrices, 2, …), by side.
 
     Attributes:
-      products: Each side's C, in the shape of `Subspaces.bases`.
-      whitened: (matrices,): the squared norm of N with both sides whitened.
+      grams: The inner products of the span, in which C is divided by `units`.
+      units: About the total variance. They keep the squares of C in range.
+      whitened: ‖L N R‖² / columns.
+      others: d − k.
     """
 
-    products: jax.Array
+    grams: jax.Array
+    units: jax.Array
     whitened: jax.Array
+    others: jax.Array
 
 
 def directions(shape: MatrixShape, rank: int) -> int:
@@ -89,50 +95,64 @@ def damping(variances: jax.Array) -> jax.Array:
     return jnp.where(steep > level, level / steep, 1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def tracked(
-    shape: MatrixShape, count: jax.Array, old: Subspaces, sample: Sample
-) -> Subspaces:
-    """The subspaces after step `count`. Meta-gradients treat them as constants."""
-    old, sample = jax.lax.stop_gradient((old, sample))
+def sampled(
+    shape: MatrixShape, old: Subspaces, products: list[jax.Array], whitened: jax.Array
+) -> tuple[list[jax.Array], Sample]:
+    """Each side's span, and the sample, from each side's X Xᵀ U and from ‖L N R‖².
+
+    Meta-gradients treat them as constants.
+    """
+    old, products, whitened = jax.lax.stop_gradient((old, products, whitened))
     dtype, k = old.bases.dtype, old.bases.shape[-1]
     lengths = np.array([shape.rows, shape.columns], dtype)
-    bases, products = sides(old.bases, shape), sides(sample.products, shape)
-    pairs = list(zip(bases, products, strict=True))
+    whitened = whitened[:, None] / lengths[::-1]
+    units = whitened + old.variances[..., :-1].sum(2) + jnp.finfo(dtype).tiny
+    divisors = (units * lengths[::-1]).T[..., None, None]
+    spans = [
+        jnp.concatenate([u, c / divisor], 2)
+        for u, c, divisor in zip(
+            sides(old.bases, shape), products, divisors, strict=True
+        )
+    ]
+    grams = jnp.stack([product(span, span, "AᵀB") for span in spans], 1)
+    others = jnp.broadcast_to((lengths - k).clip(1), units.shape)
+    return spans, Sample(grams, units, whitened, others)
 
-    steep = jnp.stack([jnp.sum(u * c, 1) for u, c in pairs], 1).clip(0)
-    whitened = sample.whitened[:, None] / lengths[::-1]
-    rest = (whitened - jnp.sum(damping(old.variances) * steep, 2)).clip(0)
-    seen = jnp.concatenate([steep, (rest / (lengths - k).clip(1))[..., None]], 2)
-    first_steps = 1 / count.astype(dtype)
+
+@jax.jit
+def tracked(
+    count: jax.Array, variances: jax.Array, sample: Sample
+) -> tuple[jax.Array, jax.Array]:
+    """The variances after step `count`, and the mix of each span that is the new U."""
+    variances = jax.lax.stop_gradient(variances)
+    k, units = variances.shape[-1] - 1, sample.units[..., None]
+    steep = units * jnp.diagonal(sample.grams, k, 2, 3).clip(0)
+    rest = (sample.whitened - jnp.sum(damping(variances) * steep, 2)).clip(0)
+    seen = jnp.concatenate([steep, (rest / sample.others)[..., None]], 2)
+    first_steps = 1 / count.astype(variances.dtype)
     share = jnp.maximum(1 - _VARIANCE_DECAY, first_steps)
-    variances = (1 - share) * old.variances + share * seen
 
-    # In units of the total variance, so that the squares of these stay in range.
     eta = jnp.maximum(_TRACKING, first_steps)
-    total = rest + jnp.sum(steep + old.variances[..., :-1], 2) + jnp.finfo(dtype).tiny
-    kept = (1 - eta) * old.variances[..., :-1] / total[..., None] + _LEAST_WEIGHT
-    iterates = []
-    for side, (u, c) in enumerate(pairs):
-        pull = eta * c / total[:, side, None, None]
-        inertia = _INERTIA * jnp.linalg.norm(pull, axis=1)
-        iterates.append(u * (kept[:, side] + inertia)[:, None] + pull)
-    found = jnp.concatenate(_orthonormal(iterates), 1)
-    # One whose Cholesky factorisation failed keeps its last basis.
-    return Subspaces(jnp.where(jnp.isfinite(found), found, old.bases), variances)
+    pulls = eta * jnp.sqrt(jnp.diagonal(sample.grams, 0, 2, 3)[..., k:])
+    kept = (1 - eta) * variances[..., :-1] / units + _INERTIA * pulls + _LEAST_WEIGHT
+    old, new = (jnp.eye(2 * k, k, -start, dtype=kept.dtype) for start in (0, k))
+    mix = _orthonormal(old * kept[..., None, :] + new * eta, sample.grams)
+    # A side whose Cholesky factorisation failed keeps its directions.
+    mix = jnp.where(jnp.isfinite(mix), mix, old)
+    return (1 - share) * variances + share * seen, mix
 
 
-def _orthonormal(iterates: list[jax.Array]) -> list[jax.Array]:
-    """The Q of each one's QR, by Cholesky, which needs only thin products."""
-    grams = jnp.stack([product(y, y, "AᵀB") for y in iterates], 1)
-    limits = jnp.finfo(grams.dtype)
-    identity = jnp.broadcast_to(
-        jnp.eye(grams.shape[-1], dtype=grams.dtype), grams.shape
-    )
+@jax.jit
+def mixed(spans: list[jax.Array], mix: jax.Array) -> jax.Array:
+    """The new bases."""
+    return jnp.concatenate([product(x, mix[:, i]) for i, x in enumerate(spans)], 1)
+
+
+def _orthonormal(mix: jax.Array, grams: jax.Array) -> jax.Array:
+    """The mix that gives the Q of a QR of what `mix` gives, by Cholesky."""
+    inner = product(mix, product(grams, mix), "AᵀB")
+    limits, identity = jnp.finfo(mix.dtype), np.eye(mix.shape[-1], dtype=mix.dtype)
     # The shift outweighs rounding, and lets columns of zeros through.
-    shifted = grams + identity * (16 * limits.eps * grams + limits.tiny**0.75)
+    shifted = inner + identity * (16 * limits.eps * inner + limits.tiny**0.75)
     lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
-    inverses = jax.lax.linalg.triangular_solve(
-        lower, identity, left_side=True, lower=True
-    )
-    return [product(y, inverses[:, side], "ABᵀ") for side, y in enumerate(iterates)]
+    return jax.lax.linalg.triangular_solve(lower, mix, lower=True, transpose_a=True)
