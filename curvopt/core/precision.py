@@ -13,7 +13,7 @@ def at_full_precision(function: Callable) -> Callable:
     """
 
     def wrapped(*arguments: Any) -> Any:
-        chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        chosen = jax.config.jax_default_matmul_precision
         with jax.default_matmul_precision(chosen or "highest"):
             return function(*arguments)
 

@@ -125,6 +125,17 @@ def test_adamw_loses_a_decay_that_harms_it_and_its_line_says_so(tmp_path):
     assert str(Comparison.load(tmp_path / "saved.json")) == str(result)
 
 
+def test_a_tuned_label_may_be_another_entrys_name_and_lbfgs_gets_no_rate():
+    fixed = functools.partial(curvopt.low_rank, weight_decay=0.0)
+    field = [curvopt.low_rank, fixed, optax.lbfgs]
+    result = quiet(ravine, jnp.zeros(2), optimizers=field)
+    tuned, given, lbfgs = result.standings.values()
+    assert given.name == "low_rank, weight_decay=0.0"
+    assert tuned.settings == {"weight_decay": 0.0}
+    assert lbfgs.rate is None
+    assert lbfgs.loss == pytest.approx(-5)
+
+
 def test_the_pasted_line_repeats_the_run():
     field = [functools.partial(optax.sgd, momentum=0.5)]
     result = quiet(ravine, jnp.zeros(2), optimizers=field, steps=30)

@@ -62,11 +62,12 @@ def literal(gradients, rank, b1=0.93, b2=0.93, eps=1e-8):
         n = 0.7 * m / (1 - b1**t) + 0.3 * g
         left, right = rows.whitener(), columns.whitener()
         w = left @ n @ right
+        least = np.linalg.eigvalsh(left)[0] * np.linalg.eigvalsh(right)[0]
         r = b2 * r + (1 - b2) * np.mean(w**2, 1)
         r_hat = r[:, None] / (1 - b2**t)
         c = b2 * c + (1 - b2) * np.mean(w**2 / r_hat, 0)
         step = w.clip(-100 * abs(n), 100 * abs(n)) / (
-            np.sqrt(r_hat * c / c.mean()) + eps
+            np.sqrt(r_hat * c / c.mean()) + eps * least
         )
         yield 36 / max(min(shape), 64) * step.clip(-10, 10)
         rows.learn(n @ right, w, t)
@@ -169,6 +170,12 @@ def test_degenerate_gradients_give_bounded_updates_and_bases(size):
     assert np.abs(flat(results)).max() < 5.7
     for bases in state.bases:
         close(bases[0, :3000].T @ bases[0, :3000], np.eye(16), atol=0.01)
+
+
+def test_small_gradients_of_low_rank_are_not_lost_in_eps():
+    gradients = [jnp.outer(*random_tree([(32,), (32,)])) * np.cos(t) for t in range(60)]
+    large, small = (directions([s * g for g in gradients])[0][-1] for s in (1, 1e-6))
+    assert float(small.std() / large.std()) == pytest.approx(1, rel=0.2)
 
 
 def test_lora_trains_from_a_zero_start():

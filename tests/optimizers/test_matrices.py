@@ -71,12 +71,22 @@ def test_quiet_slices_train(build, shape, axis):
 @both
 @pytest.mark.parametrize("at", [0, 60])
 @pytest.mark.parametrize("size", [1e6, 1e30])
-def test_a_spike_does_not_stall_its_matrix(build, at, size):
+def test_spikes_do_not_stall_their_matrix(build, at, size):
     def spiked(error, step):
-        return error.at[3, 4].add(size * (step == at))
+        return error.at[(3, 9), (4, 1)].add(size * (step == at))
 
     errors = descend(build(optax.linear_schedule(0.1, 0, 300)), (32, 32), spiked, 300)
     assert np.sum(errors**2) < 1e-3
+
+
+@both
+@pytest.mark.parametrize("gap", [700, 1500])
+def test_a_gradient_after_a_long_silence_takes_its_step(build, gap):
+    def lone(_, step):
+        return 0.01 * random_tree((32, 32), 1) * ((step == 0) | (step == gap))
+
+    before, after = (descend(build(0.1), (32, 32), lone, n) for n in (gap, gap + 1))
+    assert np.std(after - before) > 0.03
 
 
 @both

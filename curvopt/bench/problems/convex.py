@@ -58,7 +58,7 @@ def deblurring(side: int = 1000, dtype: type = np.float32) -> Problem:
         variation = jnp.sqrt(down**2 + across**2 + 1e-3**2)
         return {"loss": misfit.mean() + 2 * variation.mean()}
 
-    start, data = jnp.full(shape, 0.5, dtype), counts.astype(dtype)
+    start, data = jnp.full(shape, 0.5, dtype), jnp.asarray(counts, dtype)
     return fit_problem("deblurring", lambda seed: start, metrics, _LARGE_BUDGET, data)
 
 

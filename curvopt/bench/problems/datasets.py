@@ -115,7 +115,7 @@ def read_idx(source: Source, folders: Sequence[Path]) -> np.ndarray:
     """The array in a file of MNIST's format."""
     content = read(source, folders)
     shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(*shape)
 
 
 def _download(source: Source) -> Path:

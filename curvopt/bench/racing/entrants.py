@@ -69,7 +69,8 @@ def entrants(optimizers: Any) -> dict[Contestant, str]:
 def _entrant(name: str, value: Any, reference: str) -> tuple[Contestant, str]:
     if _is_built(value):
         return Contestant(name, lambda _: value), f"tx = {reference}"
-    tuned = _accepts(value, 1.0)
+    # L-BFGS takes a rate too, but that would undo its line search.
+    tuned = value is not optax.lbfgs and _accepts(value, 1.0)
     if not tuned and not _accepts(value):
         raise TypeError(
             f"`{reference}` must be an Optax transformation, or a function that makes "

@@ -119,6 +119,8 @@ class Contestant:
 
     def having(self, settings: Mapping[str, Any]) -> "Contestant":
         """With these keywords fixed, and named in its label."""
+        if not settings:
+            return self
         name = ", ".join([self.name, *keywords(settings)])
         build = functools.partial(self.build, **settings)
         return replace(self, name=name, build=build, choices={})

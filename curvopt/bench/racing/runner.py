@@ -102,7 +102,7 @@ class Runner:
 
     def step_seconds(
         self, rates: Mapping[Contestant, float], rounds: int, steps: int = 0
-    ) -> dict[str, float]:
+    ) -> dict[Contestant, float]:
         """Seconds for a step or a fit's evaluation, in runs of `steps`, interleaved."""
         # By default, one run lasts through two calls in each round and the warm-up.
         steps, counts = steps or 2 * (1 + rounds) * stretch_steps(self.problem), {}
@@ -110,15 +110,15 @@ class Runner:
         def stretches(contestant: Contestant) -> Iterator[Tree]:
             while True:
                 for stretch in self.loop(contestant)(rates[contestant], steps, 0):
-                    counts[contestant.name] = len(stretch.losses)
+                    counts[contestant] = len(stretch.losses)
                     yield stretch
 
-        calls = {c.name: stretches(c).__next__ for c in rates}
+        calls = {c: stretches(c).__next__ for c in rates}
         with self.report.task(f"{self.problem.name}: timing"):
             seconds = timing.interleaved(calls, rounds, 1, timing.steady_seconds)
-        each = {name: seconds[name] / count for name, count in counts.items()}
+        each = {c: seconds[c] / count for c, count in counts.items()}
         unit = "evaluation" if self.problem.is_fit else "step"
-        self.results.record(f"seconds per {unit}", each)
+        self.results.record(f"seconds per {unit}", {c.name: each[c] for c in each})
         return each
 
     def _untrained(self, split: str, seed: int) -> dict[str, float]:

@@ -33,12 +33,12 @@ def steady_seconds(call: Callable[[], Any]) -> float:
     return seconds(call)
 
 
-def interleaved(
-    calls: Mapping[str, Callable[[], Any]],
+def interleaved[Key](
+    calls: Mapping[Key, Callable[[], Any]],
     rounds: int,
     warm_up: int = 2,
     timer: Callable[[Callable[[], Any]], float] = seconds,
-) -> dict[str, float]:
+) -> dict[Key, float]:
     """Each call's median seconds, taking turns, after `warm_up` untimed rounds."""
     times = [
         {name: timer(call) for name, call in calls.items()}

@@ -106,7 +106,7 @@ def timed(
         for solver, runs in fits.items():
             pairs = zip(runs, fits[baseline], strict=True)
             counts = [run.first_at(target.lowest) for run, target in pairs]
-            times = (count * seconds[solver.name] for count in counts)
+            times = (count * seconds[solver] for count in counts)
             row = {
                 "Solver": solver.name,
                 "Evaluations": median_and_range(counts, ".0f"),

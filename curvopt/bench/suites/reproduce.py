@@ -153,8 +153,8 @@ def _report_epochs(runner: Runner, rates: Mapping[Contestant, float]) -> None:
         {
             "Optimizer": contestant.name,
             "Published": _PUBLISHED_EPOCH_SECONDS.get(contestant, ""),
-            "Here": f"{seconds[contestant.name] * runner.problem.epoch_steps:.2f}",
-            "÷ Adam": f"{seconds[contestant.name] / seconds[ADAM.name]:.2f}",
+            "Here": f"{seconds[contestant] * runner.problem.epoch_steps:.2f}",
+            "÷ Adam": f"{seconds[contestant] / seconds[ADAM]:.2f}",
         }
         for contestant in rates
     ]

@@ -19,7 +19,7 @@ def sizes(
     width: tuple[PositiveInt, ...] = (64, 128, 256, 512),
     batch: tuple[PositiveInt, ...] = (8, 32, 128),
     optimizer: Optimizers = ("low_rank",),
-    steps: PositiveInt = 300,
+    steps: PositiveInt = 200,
     data: Data = (),
     out: Out = Path("results/sizes"),
 ) -> None:

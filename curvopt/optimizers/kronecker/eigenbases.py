@@ -68,6 +68,8 @@ def _with_scales_apart(factors: jax.Array, bases: jax.Array) -> jax.Array:
     """Without the covariances of loud rows with quiet ones, which would starve."""
     unrotated = product(bases, product(factors, bases, "ABᵀ"))
     variances = jnp.diagonal(unrotated, axis1=1, axis2=2)
+    # A row is just below a gap if no other is a little louder. Rows with as many gaps
+    # above them form a group.
     each, other = variances[:, :, None], variances[:, None]
     below_a_gap = ~jnp.any((each < other) & (other <= _GAP * each), 2)
     gaps_above = jnp.sum(below_a_gap[:, None] & (each <= other), 2)

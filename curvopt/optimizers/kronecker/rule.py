@@ -87,7 +87,7 @@ def adam_in_bases(
         update, m, v = _adam(g, m, v, c, lambda v: c.eps)
     else:
         view, trained, v = View.of(g, layout.shape), (v > 0) | (g != 0), jnp.abs(v)
-        limit = spikes.limit(c.v_weight * view.sums(v), view.row_sums(g**2))
+        limit = spikes.limit(c.v_weight * view.sums(v), view.row_sums(g**2), c.eps)
         g = spikes.clipped(g, view.by_matrix(limit))
         g = sharded_like(blocks.into_bases(g, view, state.bases), m)
         eps = functools.partial(_eps_above_rounding, view, c)

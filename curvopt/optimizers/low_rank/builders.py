@@ -84,7 +84,8 @@ def low_rank(
       stacked: How many leading axes hold separate layers, as under `nn.scan`: a
         number, a tree prefix of numbers, or a function of the params that returns
         one. By default none do.
-      weight_decay: A scalar or a schedule, decoupled as in `optax.adamw`.
+      weight_decay: A scalar or a schedule, decoupled as in `optax.adamw`. To keep a
+        recipe's decay at this higher rate, keep the product of the two.
       mask: Which leaves decay: a tree prefix of booleans, or a function of the
         params that returns one. By default all do.
 

@@ -9,7 +9,8 @@
     update = scale W / (√(r̂ c / mean c) + ε)
 
 Hats undo the bias of a zero start. `subspaces` supplies U and the damping. Neither L
-nor R is formed: both corrections are one product of rank 2k.
+nor R is formed: both corrections are one product of rank 2k. `spikes` clips g first,
+and two limits below bound each entry of the update.
 """
 
 import functools
@@ -27,7 +28,8 @@ from curvopt.optimizers.view import View
 
 # ν. Nesterov's is 1 − b1, but tracking the subspaces needs more of the new gradient.
 _GRADIENT_SHARE = 0.3
-_VECTOR_SCALE = 0.4
+# These make one rate suit all leaves. Matrices up to `_NARROW` wide share one scale.
+_VECTOR_SCALE, _NARROW_SCALE, _NARROW = 0.4, 36 / 64, 64
 # Whitening mixes the entries. None takes more than this multiple of its own N, so one
 # whose gradient is always zero stays where it is.
 _MOST_MIXED = 100
@@ -65,10 +67,9 @@ class Step(NamedTuple):
 def scale(shape: MatrixShape) -> float:
     """The root mean square of a matrix's updates: inverse to its width, as in μP.
 
-    The shorter side stands for the width. It is the same in either axis order, and is
-    never an embedding's vocabulary.
+    The shorter side stands for the width, since a shape does not tell the fan-in.
     """
-    return 36 / max(min(shape.rows, shape.columns), 64)
+    return _NARROW_SCALE * _NARROW / max(min(shape.rows, shape.columns), _NARROW)
 
 
 @jax.jit
@@ -97,9 +98,10 @@ def matrix_update(
     view = View.of(g, shape)
     rows, columns, norm = jnp.split(nu, [shape.rows, shape.rows + shape.columns], 1)
 
-    g, squared_norm = _without_spikes(view, g, c.v_weight * norm[:, 0])
+    g, squared_norm = _without_spikes(view, g, c.v_weight * norm[:, 0], c.eps)
     m, n = _momentum(c, g, as_real(mu))
-    w, products = _whitened(view, n, steep)
+    damping = subspaces.damping(jax.lax.stop_gradient(steep.variances))
+    w, products = _whitened(view, n, steep.bases, damping)
 
     def average(old: jax.Array, new: jax.Array) -> jax.Array:
         return c.b2 * old + (1 - c.b2) * new
@@ -110,7 +112,9 @@ def matrix_update(
     by_row = w * view.by_row(1 / row_sizes)
     columns = average(columns, view.column_sums(by_row**2) / shape.rows)
     column_sizes = safe_sqrt(columns) / safe_sqrt(columns.mean(1, keepdims=True))
-    sizes = view.by_row(row_sizes) * view.by_column(column_sizes) + c.eps
+    # ε is in the gradient's units, so it shrinks as much as any part of N has.
+    eps = view.by_matrix(c.eps * jnp.sqrt(damping.min(2).prod(1)))
+    sizes = view.by_row(row_sizes) * view.by_column(column_sizes) + eps
 
     own = _MOST_MIXED * jnp.abs(n)
     step = w.clip(-own, own) / jnp.maximum(sizes, jnp.finfo(w.dtype).tiny ** 0.5)
@@ -129,21 +133,20 @@ def _momentum(
 
 
 def _without_spikes(
-    view: View, g: jax.Array, usual: jax.Array
+    view: View, g: jax.Array, usual: jax.Array, eps: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """The gradient clipped, and nearly its squared norm, with no second pass for it."""
     by_row = jax.lax.stop_gradient(view.row_sums(g**2))
-    limit = spikes.limit(usual, by_row)
+    limit = spikes.limit(usual, by_row, eps)
     squared_norm = jnp.minimum(by_row, limit[:, None] ** 2).sum(1)
     return spikes.clipped(g, view.by_matrix(limit)), squared_norm
 
 
 def _whitened(
-    view: View, n: jax.Array, steep: Subspaces
+    view: View, n: jax.Array, bases: jax.Array, damping: jax.Array
 ) -> tuple[jax.Array, list[jax.Array]]:
     """L N R, and for each side its X Xᵀ U: N R² Nᵀ U, and Nᵀ L² N V."""
-    u, v = subspaces.sides(steep.bases, view.shape)
-    damping = subspaces.damping(jax.lax.stop_gradient(steep.variances))
+    u, v = subspaces.sides(bases, view.shape)
     left, right = damping[:, :1], damping[:, 1:]
     nv, ntu = view.times(n, v), view.transposed_times(n, u)
     core = product(u, nv, "AᵀB")

@@ -43,7 +43,7 @@ class ScaleByLowRankState(NamedTuple):
 
 
 class _Leaf(NamedTuple):
-    """A leaf's gradient, or its update, and its state."""
+    """A leaf's gradient, or its update, and its state in the order of the fields."""
 
     value: jax.Array
     mu: jax.Array
@@ -108,53 +108,48 @@ def _update(
     def coefficients(dtype: jnp.dtype) -> rule.Coefficients:
         return rule.Coefficients.at(*cast_all((count, *hyperparameters), dtype))
 
-    groups = stacking.batches(
-        [leaf.value for leaf in leaves],
-        [
-            (s, x.mu.dtype) if s.rows > 1 else None
-            for s, x in zip(shapes, leaves, strict=True)
-        ],
-    )
-    queue, results, steps, variances = in_place.Queue(), {}, {}, {}
-    for i, group in enumerate(groups):
-        shape, leaf = shapes[group[0]], _batched([leaves[j] for j in group])
-        c = coefficients(leaf.steep.bases.dtype)
+    pairs = list(zip(shapes, leaves, strict=True))
+    kinds = [(shape, x.mu.dtype) if shape.rows > 1 else None for shape, x in pairs]
+    groups = stacking.batches([leaf.value for leaf in leaves], kinds)
+    found: dict[int, _Leaf] = {}
+    queue, stepped, steps = in_place.Queue(), [], []
+    for group in groups:
+        g, mu, nu, steep = _batched([leaves[i] for i in group])
+        shape, c = shapes[group[0]], coefficients(steep.bases.dtype)
         if shape.rows == 1:
-            results[i] = [_Leaf(*rule.vector_update(c, *leaf[:3]), leaf.steep)]
+            found[group[0]] = _Leaf._make((*rule.vector_update(c, g, mu, nu), steep))
             continue
-        shape = shape._replace(matrices=len(leaf.nu))
-        nu = queue.wait(leaf.nu, leaf.value)
-        steps[i] = rule.matrix_update(shape, c, *leaf._replace(nu=nu))
-        queue.done((steps[i].nu, steps[i].sample.grams), leaf.value)
-        variances[i] = leaf.steep.variances
+        shape = shape._replace(matrices=len(nu))
+        step = rule.matrix_update(shape, c, g, mu, queue.wait(nu, g), steep)
+        queue.done((step.nu, step.sample.grams), g)
+        stepped.append(group)
+        steps.append(step)
 
-    tracked = _tracked(count, list(steps.values()), list(variances.values()))
-    for (i, step), steep in zip(steps.items(), tracked, strict=True):
-        members = _unbatched(_Leaf(*step[:3], steep), len(groups[i]), count)
-        results[i] = list(map(_placed, members, (leaves[j] for j in groups[i])))
+    for group, step, steep in zip(stepped, steps, _tracked(count, steps), strict=True):
+        batch = _Leaf(step.update, step.mu, step.nu, steep)
+        for i, leaf in zip(group, _unbatched(batch, len(group), count), strict=True):
+            found[i] = _placed(leaf, leaves[i])
 
-    ordered = ungroup(groups, (results[i] for i in range(len(groups))))
-    flat = list(map(jax.tree.leaves, ordered))
+    flat = [jax.tree.leaves(found[i]) for i in range(len(leaves))]
     updates, *fields = (
         with_leaves(tree, (leaf[i] for leaf in flat)) for i, tree in enumerate(trees)
     )
     return updates, ScaleByLowRankState(count, *fields)
 
 
-def _tracked(
-    count: jax.Array, steps: list[rule.Step], variances: list[jax.Array]
-) -> list[Subspaces]:
+def _tracked(count: jax.Array, steps: list[rule.Step]) -> list[Subspaces]:
     """Each step's new subspaces. The k × k work of them all is one batch."""
-    groups, results = group_indices((v.shape[1:], v.dtype) for v in variances), []
+    samples, results = [step.sample for step in steps], []
+    groups = group_indices((x.grams.shape[1:], x.grams.dtype) for x in samples)
     for group in groups:
-        parts = [(variances[i], steps[i].sample) for i in group]
+        parts = [samples[i] for i in group]
         batch = jax.tree.map(lambda *x: jax.lax.concatenate(x, 0), *parts)
-        sizes = [len(variances[i]) for i in group]
-        found = (jax.lax.split(x, sizes) for x in subspaces.tracked(count, *batch))
+        sizes = [len(part.grams) for part in parts]
+        found = (jax.lax.split(x, sizes) for x in subspaces.tracked(count, batch))
         results.append(
             [
-                Subspaces(subspaces.mixed(steps[i].spans, mix), new)
-                for i, new, mix in zip(group, *found, strict=True)
+                Subspaces(subspaces.mixed(steps[i].spans, mix), variances)
+                for i, variances, mix in zip(group, *found, strict=True)
             ]
         )
     return ungroup(groups, results)

@@ -9,6 +9,7 @@ k orthonormal directions U with variances λ, and one variance ρ for all the re
     ρ ← average of what U leaves of ‖X‖² / columns, over d − k
 
 λ and ρ are measured with the U from before the step, so they are not fitted to X.
+`_INERTIA` and `_LEAST_WEIGHT` add a little more of that U before the QR.
 
 The new U mixes the columns of the span [U, C]. Their inner products are all that it
 takes to find the mix, so that work has one size, and is done for all leaves at once.
@@ -54,12 +55,14 @@ class Sample(NamedTuple):
       units: About the total variance. They keep the squares of C in range.
       whitened: ‖L N R‖² / columns.
       others: d − k.
+      variances: λ and ρ before the step.
     """
 
     grams: jax.Array
     units: jax.Array
     whitened: jax.Array
     others: jax.Array
+    variances: jax.Array
 
 
 def directions(shape: MatrixShape, rank: int) -> int:
@@ -116,15 +119,13 @@ def sampled(
     ]
     grams = jnp.stack([product(span, span, "AᵀB") for span in spans], 1)
     others = jnp.broadcast_to((lengths - k).clip(1), units.shape)
-    return spans, Sample(grams, units, whitened, others)
+    return spans, Sample(grams, units, whitened, others, old.variances)
 
 
 @jax.jit
-def tracked(
-    count: jax.Array, variances: jax.Array, sample: Sample
-) -> tuple[jax.Array, jax.Array]:
+def tracked(count: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array]:
     """The variances after step `count`, and the mix of each span that is the new U."""
-    variances = jax.lax.stop_gradient(variances)
+    variances = sample.variances
     k, units = variances.shape[-1] - 1, sample.units[..., None]
     steep = units * jnp.diagonal(sample.grams, k, 2, 3).clip(0)
     rest = (sample.whitened - jnp.sum(damping(variances) * steep, 2)).clip(0)
