@@ -165,3 +165,8 @@ def test_names_stay_text(report, capsys):
 def test_median_and_range():
     assert median_and_range([3, math.inf, 1], ".0f", "> 9") == "3 (1 to > 9)"
     assert median_and_range([2, 2], ".0f") == "2"
+
+
+def test_an_untuned_contestant_keeps_its_rate(report):
+    untuned = dataclasses.replace(SGD, rate=1e-7, untuned=True)
+    assert make_runner(report).tune(untuned, Search(trials=6)) == (1e-7, True)

@@ -5,9 +5,7 @@ from tests.helpers import random_tree
 
 
 def marks(optimizer):
-    if "variant" in optimizer.traits:
-        return [pytest.mark.slow, pytest.mark.variant]
-    return [pytest.mark.slow] * ("search" in optimizer.traits)
+    return [pytest.mark.slow] * ("slow" in optimizer.traits)
 
 
 @pytest.fixture(params=[pytest.param(k, marks=marks(v)) for k, v in OPTIMIZERS.items()])

@@ -19,7 +19,7 @@ class Optimizer:
         "factors" (it takes matrix products of its leaves),
         "search" (it has no rate, ε or decay, and wants the full batch),
         "dense" (it is for small problems) and
-        "variant" (it shares most code with another, so only CI runs it).
+        "slow" (it compiles for long, or is a variant of another, so only CI runs it).
     """
 
     builder: Callable
@@ -60,31 +60,32 @@ def tracked(learning_rate, b2=0.999, eps=1e-8, weight_decay=0.0, axis_name=None)
 OPTIMIZERS = {
     "roc": Optimizer(curvopt.roc, 0.003, traits="norms"),
     "roc-leaf": Optimizer(
-        curvopt.roc, 0.003, {"granularity": "leaf", "nesterov": True}, "norms variant"
+        curvopt.roc, 0.003, {"granularity": "leaf", "nesterov": True}, "norms slow"
     ),
-    "roc-element": Optimizer(curvopt.roc, 0.003, {"granularity": "element"}, "variant"),
+    "roc-element": Optimizer(curvopt.roc, 0.003, {"granularity": "element"}, "slow"),
     "roc-sketch": Optimizer(
-        curvopt.roc, 0.003, {"history": "sketch"}, "norms whole variant"
+        curvopt.roc, 0.003, {"history": "sketch"}, "norms whole slow"
     ),
     "angulargrad-cos": Optimizer(curvopt.angulargrad, 0.01),
-    "angulargrad-tan": Optimizer(
-        curvopt.angulargrad, 0.01, {"variant": "tan"}, "variant"
-    ),
-    "track_curvature": Optimizer(tracked, 0.01, traits="norms copies variant"),
+    "angulargrad-tan": Optimizer(curvopt.angulargrad, 0.01, {"variant": "tan"}, "slow"),
+    "track_curvature": Optimizer(tracked, 0.01, traits="norms copies slow"),
     "kronecker": Optimizer(
         curvopt.kronecker,
         0.01,
         {"block_size": 28, "refresh_every": 4},
-        "whole copies factors",
+        "whole copies factors slow",
     ),
     "low_rank": Optimizer(curvopt.low_rank, 0.005, {"rank": 3}, "whole copies factors"),
     "quasi_newton-dense": Optimizer(
-        curvopt.quasi_newton, None, {"memory": 2}, "norms whole copies search dense"
+        curvopt.quasi_newton,
+        None,
+        {"memory": 2},
+        "norms whole copies search dense slow",
     ),
     "quasi_newton-limited": Optimizer(
         curvopt.quasi_newton,
         None,
         {"model": "limited", "memory": 8},
-        "norms copies search variant",
+        "norms copies search slow",
     ),
 }

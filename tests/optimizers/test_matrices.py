@@ -99,6 +99,7 @@ def test_gradients_that_all_grow_are_soon_followed(build):
 
 
 @both
+@pytest.mark.slow
 @pytest.mark.usefixtures("x64", "eight_devices")
 def test_sharded_steps_gather_no_matrix(build):
     cases = [

@@ -22,6 +22,7 @@ from curvopt.bench.racing.trainer import Loop
 # Each rate is near the best on the training workloads, so that tuning is short.
 ROC = Contestant("ROC", curvopt.roc, 1.0, choices=NESTEROV)
 _ANGULAR = Contestant("AngularGrad cos", curvopt.angulargrad, 3e-3, choices=B2 | DECAY)
+_LOW_RANK = Contestant("low_rank", curvopt.low_rank, 0.015, choices=DECAY)
 _KRONECKER = Contestant("kronecker", curvopt.kronecker, 1e-2, choices=DECAY)
 
 
@@ -40,7 +41,8 @@ NAMED = {
     "roc-element": _variant(ROC, "ROC element", 0.5, granularity="element"),
     "angulargrad-cos": _ANGULAR,
     "angulargrad-tan": _variant(_ANGULAR, "AngularGrad tan", 6e-3, variant="tan"),
-    "low_rank": Contestant("low_rank", curvopt.low_rank, 0.015, choices=DECAY),
+    "low_rank": _LOW_RANK,
+    "low_rank-untuned": replace(_LOW_RANK.having({"weight_decay": 0.1}), untuned=True),
     "kronecker": _KRONECKER,
     "kronecker-wide": _variant(
         _KRONECKER, "kronecker, blocks of 1024", 1e-2, block_size=1024

@@ -108,6 +108,7 @@ class Contestant:
       most_variables: Past this size its steps take too long to run.
       choices: Keywords of `build` that a race tunes, with the values that it tries.
         It starts from the first of each.
+      untuned: Whether it runs at `rate`, as a user would who follows the manual.
     """
 
     name: str
@@ -116,6 +117,7 @@ class Contestant:
     loop: Callable[[Problem, "Contestant"], Any] | None = None
     most_variables: float = math.inf
     choices: Mapping[str, tuple] = field(default_factory=dict)
+    untuned: bool = False
 
     def having(self, settings: Mapping[str, Any]) -> "Contestant":
         """With these keywords fixed, and named in its label."""

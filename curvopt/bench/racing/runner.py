@@ -74,8 +74,8 @@ class Runner:
         self, contestant: Contestant, search: Search, start: float | None = None
     ) -> tuple[float, bool]:
         """The best rate, and whether it has worse ones on both sides."""
-        if contestant.rate is None:
-            return 0.0, True
+        if contestant.rate is None or contestant.untuned:
+            return contestant.rate or 0.0, True
         start = start or contestant.rate
         runs = functools.partial(self.trials, contestant)
 
