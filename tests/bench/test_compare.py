@@ -99,7 +99,7 @@ def test_the_default_field_on_a_full_batch_with_a_negative_loss():
 
 
 def test_the_default_field_on_mini_batches():
-    field = entrants.defaults({"kernel": jnp.ones((3, 2))}, full_batch=False)
+    field = entrants.defaults({"w": jnp.ones((3, 2)), "b": 0.0}, full_batch=False)
     names = [contestant.name for contestant in field]
     assert names == ["AdamW", "low_rank", "kronecker", "ROC", "AngularGrad"]
 

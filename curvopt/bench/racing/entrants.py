@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 
 import curvopt
@@ -37,7 +38,8 @@ def defaults(params: Tree, full_batch: bool) -> dict[Contestant, str]:
     field: dict[str, Any] = {"AdamW": optax.adamw}
     if full_batch:
         field["quasi_newton"] = curvopt.quasi_newton
-    if any(shape.rows > 1 for shape in matrix_shapes(params, None)):
+    shapes = matrix_shapes(jax.eval_shape(lambda: params), None)
+    if any(shape.rows > 1 for shape in shapes):
         field |= {"low_rank": curvopt.low_rank, "kronecker": curvopt.kronecker}
     found = entrants(field | {"ROC": curvopt.roc, "AngularGrad": curvopt.angulargrad})
     if full_batch:
