@@ -47,7 +47,7 @@ def costs(monkeypatch):
     def interleaved(calls, *_):
         for call in calls.values():
             call()
-        return {name: seconds.get(name, 1.0) for name in calls}
+        return {entry: seconds.get(entry.name, 1.0) for entry in calls}
 
     monkeypatch.setattr(timing, "interleaved", interleaved)
     return seconds
