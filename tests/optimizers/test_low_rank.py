@@ -192,9 +192,10 @@ def test_lora_trains_from_a_zero_start():
     assert loss(repeat(step, first, state, 199)[0]) < 1e-2 * loss(params)
 
 
-def test_a_long_embedding_learns_its_rare_tokens_and_leaves_the_rest():
-    tokens = np.minimum(np.random.default_rng(0).zipf(1.3, (120, 256)), 49_999)
-    targets, layer = random_tree((50_000, 8)) / 10, nn.Embed(50_000, 8)
+@pytest.mark.parametrize("words", [1000, 50_000])
+def test_an_embedding_learns_its_tokens_and_leaves_the_rest(words):
+    tokens = np.minimum(np.random.default_rng(0).zipf(1.3, (120, 256)), words - 1)
+    targets, layer = random_tree((words, 8)) / 10, nn.Embed(words, 8)
     params = layer.init(jax.random.key(0), tokens[0])
     tx = curvopt.low_rank(optax.linear_schedule(0.05, 0, 120))
 
@@ -205,9 +206,9 @@ def test_a_long_embedding_learns_its_rare_tokens_and_leaves_the_rest():
         return stepper(tx, lambda p: jax.grad(errors)(p, batch))(*carry), None
 
     trained = jax.lax.scan(step, (params, tx.init(params)), tokens)[0][0]
-    counts = np.bincount(tokens.ravel(), minlength=50_000)
+    counts = np.bincount(tokens.ravel(), minlength=words)
     common, rare, unseen = map(np.flatnonzero, (counts > 60, counts == 1, counts == 0))
-    assert errors(trained, common) < errors(params, common) / 5
+    assert errors(trained, common) < errors(params, common) / 50
     assert errors(trained, rare) < errors(params, rare) / 1.5
     assert errors(trained, unseen) == errors(params, unseen)
 

@@ -98,7 +98,11 @@ def matrix_update(
     view = View.of(g, shape)
     rows, columns, norm = jnp.split(nu, [shape.rows, shape.rows + shape.columns], 1)
 
-    g, squared_norm = _without_spikes(view, g, c.v_weight * norm[:, 0], c.eps)
+    grad_squares = jax.lax.stop_gradient(view.row_sums(g**2))
+    limit = spikes.limit(c.v_weight * norm[:, 0], grad_squares, c.eps)
+    g = spikes.clipped(g, view.by_matrix(limit))
+    # Nearly that of the clipped gradient, with no second pass for it.
+    squared_norm = jnp.minimum(grad_squares, limit[:, None] ** 2).sum(1)
     m, n = _momentum(c, g, as_real(mu))
     damping = subspaces.damping(jax.lax.stop_gradient(steep.variances))
     w, products = _whitened(view, n, steep.bases, damping)
@@ -120,7 +124,10 @@ def matrix_update(
     step = w.clip(-own, own) / jnp.maximum(sizes, jnp.finfo(w.dtype).tiny ** 0.5)
     update = scale(shape) * step.clip(-_LARGEST_STEP, _LARGEST_STEP)
     nu = jnp.concatenate([rows, columns, average(norm, squared_norm[:, None])], 1)
-    spans, sample = subspaces.sampled(shape, steep, products, row_squares.sum(1))
+    silent = jnp.mean(grad_squares == 0, 1, dtype=w.dtype)
+    spans, sample = subspaces.sampled(
+        shape, steep, products, row_squares.sum(1), silent
+    )
     return Step(as_leaf(update, like=grads), as_leaf(m, like=grads), nu, spans, sample)
 
 
@@ -130,16 +137,6 @@ def _momentum(
     """The next m, and N."""
     m = c.b1 * m + (1 - c.b1) * g
     return m, c.m_weight * m + _GRADIENT_SHARE * g
-
-
-def _without_spikes(
-    view: View, g: jax.Array, usual: jax.Array, eps: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The gradient clipped, and nearly its squared norm, with no second pass for it."""
-    by_row = jax.lax.stop_gradient(view.row_sums(g**2))
-    limit = spikes.limit(usual, by_row, eps)
-    squared_norm = jnp.minimum(by_row, limit[:, None] ** 2).sum(1)
-    return spikes.clipped(g, view.by_matrix(limit)), squared_norm
 
 
 def _whitened(

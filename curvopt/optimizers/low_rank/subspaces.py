@@ -28,6 +28,10 @@ _TRACKING = 0.4
 _VARIANCE_DECAY = 0.96
 # Of the largest λ. Damping past it would leave little but rounding.
 _LOWEST_LEVEL = 1e-5
+# The silent rows of a sparse side, such as a vocabulary, drag ρ down. Its common rows
+# would be damped until the others' leak was all that moved them. A side counts as
+# sparse if it is longer than this, or if more than this share of its rows are silent.
+_LONG_SIDE, _MOSTLY, _LOWEST_IF_SPARSE = 2048, 0.8, 1e-2
 # Each direction keeps this share of itself, so that the QR is well conditioned.
 _INERTIA = 0.05
 # Of the total variance. It holds a direction that has none in its place.
@@ -55,6 +59,7 @@ class Sample(NamedTuple):
       units: About the total variance. They keep the squares of C in range.
       whitened: ‖L N R‖² / columns.
       others: d − k.
+      lowest: The least ρ, as a share of the largest λ.
       variances: λ and ρ before the step.
     """
 
@@ -62,6 +67,7 @@ class Sample(NamedTuple):
     units: jax.Array
     whitened: jax.Array
     others: jax.Array
+    lowest: jax.Array
     variances: jax.Array
 
 
@@ -99,11 +105,16 @@ def damping(variances: jax.Array) -> jax.Array:
 
 
 def sampled(
-    shape: MatrixShape, old: Subspaces, products: list[jax.Array], whitened: jax.Array
+    shape: MatrixShape,
+    old: Subspaces,
+    products: list[jax.Array],
+    whitened: jax.Array,
+    silent: jax.Array,
 ) -> tuple[list[jax.Array], Sample]:
     """Each side's span, and the sample, from each side's X Xᵀ U and from ‖L N R‖².
 
-    Meta-gradients treat them as constants.
+    `silent` is the share of rows with no gradient. Meta-gradients treat the results as
+    constants.
     """
     old, products, whitened = jax.lax.stop_gradient((old, products, whitened))
     dtype, k = old.bases.dtype, old.bases.shape[-1]
@@ -119,7 +130,11 @@ def sampled(
     ]
     grams = jnp.stack([product(span, span, "AᵀB") for span in spans], 1)
     others = jnp.broadcast_to((lengths - k).clip(1), units.shape)
-    return spans, Sample(grams, units, whitened, others, old.variances)
+    by_side = jnp.stack([silent, jnp.zeros_like(silent)], 1)
+    lowest = _LOWEST_IF_SPARSE * ((by_side > _MOSTLY) | (lengths > _LONG_SIDE)).astype(
+        dtype
+    )
+    return spans, Sample(grams, units, whitened, others, lowest, old.variances)
 
 
 @jax.jit
@@ -129,7 +144,8 @@ def tracked(count: jax.Array, sample: Sample) -> tuple[jax.Array, jax.Array]:
     k, units = variances.shape[-1] - 1, sample.units[..., None]
     steep = units * jnp.diagonal(sample.grams, k, 2, 3).clip(0)
     rest = (sample.whitened - jnp.sum(damping(variances) * steep, 2)).clip(0)
-    seen = jnp.concatenate([steep, (rest / sample.others)[..., None]], 2)
+    rest = jnp.maximum(rest / sample.others, sample.lowest * steep.max(2))
+    seen = jnp.concatenate([steep, rest[..., None]], 2)
     first_steps = 1 / count.astype(variances.dtype)
     share = jnp.maximum(1 - _VARIANCE_DECAY, first_steps)
 
