@@ -77,6 +77,16 @@ def feed(tx, pairs):
     return all_updates, state
 
 
+def directions_of(build, gradients, **options):
+    """The jitted updates of a `scale_by_x` for given gradients, and the last state."""
+    tx = build(**options)
+    state, results, update = tx.init(gradients[0]), [], jax.jit(tx.update)
+    for grads in gradients:
+        result, state = update(grads, state)
+        results.append(result)
+    return results, state
+
+
 def collectives(compiled):
     """The kind and result shapes of each collective in a compiled program."""
     kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import chex
@@ -9,19 +10,11 @@ import pytest
 
 import curvopt
 from curvopt.optimizers.kronecker import blocks
-from tests.helpers import flat, random_tree
+from tests.helpers import directions_of, flat, random_tree
 from tests.pages import sections
 
 close = chex.assert_trees_all_close
-
-
-def directions(gradients, **options):
-    tx = curvopt.scale_by_kronecker(**options)
-    state, results, update = tx.init(gradients[0]), [], jax.jit(tx.update)
-    for grads in gradients:
-        result, state = update(grads, state)
-        results.append(result)
-    return results, state
+directions = functools.partial(directions_of, curvopt.scale_by_kronecker)
 
 
 def literal(gradients, widths, learns, refreshes, b1=0.9, b2=0.95, eps=1e-8):

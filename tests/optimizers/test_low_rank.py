@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import flax.linen as nn
 import jax
@@ -7,18 +9,10 @@ import optax
 import pytest
 
 import curvopt
-from tests.helpers import flat, random_tree, repeat, stepper
+from tests.helpers import directions_of, flat, random_tree, repeat, stepper
 
 close = chex.assert_trees_all_close
-
-
-def directions(gradients, **options):
-    tx = curvopt.scale_by_low_rank(**options)
-    state, results, update = tx.init(gradients[0]), [], jax.jit(tx.update)
-    for grads in gradients:
-        result, state = update(grads, state)
-        results.append(result)
-    return results, state
+directions = functools.partial(directions_of, curvopt.scale_by_low_rank)
 
 
 class Side:
