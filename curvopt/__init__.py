@@ -10,6 +10,8 @@ from curvopt.optimizers.angulargrad import (
     angulargrad,
     scale_by_angulargrad,
 )
+from curvopt.optimizers.gauss_newton.builder import gauss_newton
+from curvopt.optimizers.gauss_newton.state import GaussNewtonState
 from curvopt.optimizers.kronecker.builders import kronecker, scale_by_kronecker
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
 from curvopt.optimizers.low_rank.builders import low_rank, scale_by_low_rank
@@ -20,6 +22,7 @@ from curvopt.optimizers.roc.builders import roc, scale_by_roc
 from curvopt.optimizers.roc.by_element import ScaleByElementRocState
 from curvopt.optimizers.roc.by_norms import ScaleByRocState
 from curvopt.optimizers.track_curvature import TrackCurvatureState, track_curvature
+from curvopt.solvers.least_squares import least_squares
 from curvopt.solvers.minimize import minimize
 from curvopt.solvers.result import Result, Status
 
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "GaussNewtonState",
     "QuasiNewtonState",
     "Result",
     "ScaleByAngularGradState",
@@ -40,7 +44,9 @@ __all__ = [
     "angulargrad",
     "best_params",
     "diagnostics",
+    "gauss_newton",
     "kronecker",
+    "least_squares",
     "low_rank",
     "minimize",
     "quasi_newton",

@@ -12,6 +12,7 @@ from curvopt.core.arithmetic import safe_divide
 from curvopt.core.dtypes import map_coordinates
 from curvopt.core.trees import group_indices
 from curvopt.optimizers.angulargrad import ScaleByAngularGradState
+from curvopt.optimizers.gauss_newton import state as gauss_newton
 from curvopt.optimizers.kronecker.stacks import ScaleByKroneckerState
 from curvopt.optimizers.low_rank import subspaces
 from curvopt.optimizers.low_rank.state import ScaleByLowRankState
@@ -152,6 +153,18 @@ def _read_quasi_newton(state: QuasiNewtonState, axis_name: Any) -> Scalars:
     }
 
 
+def _read_gauss_newton(state: gauss_newton.GaussNewtonState, axis_name: Any) -> Scalars:
+    phase, phases = _array(state.phase), gauss_newton.Phase
+    return {
+        "converged": (phase == phases.WITHIN_TOLERANCE) | (phase == phases.CONVERGED),
+        "stopped": phase >= phases.WITHIN_TOLERANCE,
+        "loss": _array(state.residual_norm) ** 2 / 2,
+        "damping": state.damping,
+        "evaluations": state.evaluations,
+        "rejections": state.rejections,
+    }
+
+
 def _read_kronecker(state: ScaleByKroneckerState, axis_name: Any) -> Scalars:
     factors = jax.tree.leaves((state.row_factors, state.column_factors))
     drift, peak = _factor_statistics([factor for factor in factors if factor.ndim])
@@ -188,6 +201,7 @@ def _damping_statistics(variances: list[jax.Array]) -> Scalars:
 
 
 _READERS: dict[type, tuple[str, Reader]] = {
+    gauss_newton.GaussNewtonState: ("gauss_newton", _read_gauss_newton),
     ScaleByKroneckerState: ("kronecker", _read_kronecker),
     ScaleByLowRankState: ("low_rank", _read_low_rank),
     QuasiNewtonState: ("quasi_newton", _read_quasi_newton),

@@ -16,6 +16,11 @@ def saturate(value: jax.Array, limit: Any, *, source: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(source), jnp.clip(value, -limit, limit), source)
 
 
+def tally(total: jax.Array, events: jax.Array) -> jax.Array:
+    """Counts events, and saturates."""
+    return total + jnp.minimum(events, jnp.iinfo(total.dtype).max - total)
+
+
 def safe_sqrt(square: jax.Array) -> jax.Array:
     """A square root that is never zero, and has a finite derivative at zero."""
     return jnp.sqrt(jnp.maximum(square, jnp.finfo(square.dtype).tiny))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from curvopt.core.trees import Tree
@@ -30,6 +31,14 @@ def either(
     """As `when`, for two branches that are both worth skipping."""
     first = _or_zeros(condition, then)
     return when(~condition, otherwise, lambda: first)
+
+
+def first_of(*cases: tuple, otherwise: int) -> jax.Array:
+    """The integer of the first (condition, integer) that holds."""
+    chosen = jnp.int32(otherwise)
+    for holds, value in reversed(cases):
+        chosen = jnp.where(holds, jnp.asarray(value, jnp.int32), chosen)
+    return chosen
 
 
 def unfused(function: Callable[[Tree], Tree], operand: Tree) -> Tree:

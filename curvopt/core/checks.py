@@ -29,6 +29,11 @@ def check_non_negative(**values: Any) -> None:
     _check(values, lambda x: 0 <= x < np.inf, "be finite and not negative")
 
 
+def check_positive(**values: Any) -> None:
+    """Requires finite values above zero."""
+    _check(values, lambda x: 0 < x < np.inf, "be finite and positive")
+
+
 def check_rates(**values: Any) -> None:
     """Requires schedules, or finite values of at least zero."""
     check_non_negative(**{k: v for k, v in values.items() if not callable(v)})
@@ -73,6 +78,23 @@ def check_scalar(name: str, value: Any, kind: Any, meaning: str) -> None:
     dtype = getattr(value, "dtype", type(value))
     if getattr(value, "shape", ()) != () or not jnp.issubdtype(dtype, kind):
         raise TypeError(f"`{name}` must be {meaning}; got {value!r}.")
+
+
+def check_args(args: Any) -> None:
+    """Requires a tuple, since an array would be unpacked into its rows."""
+    if not isinstance(args, tuple):
+        raise TypeError("`args` must be a tuple. For one argument, write `args=(x,)`.")
+
+
+def first_non_finite(tree: Tree) -> tuple[str, list[int], Any] | None:
+    """The path, index and value of the first NaN in a tree, or else infinity."""
+    for is_bad in np.isnan, np.isinf:
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            inexact = jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact)
+            if inexact and (bad := is_bad(leaf)).any():
+                index = np.argwhere(bad)[0].tolist()
+                return jax.tree_util.keystr(path), index, np.asarray(leaf)[*index]
+    return None
 
 
 def is_function(value: Any) -> bool:

@@ -1,13 +1,26 @@
 """The dtypes in which rules compute, and complex leaves as real coordinates."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from curvopt.core.trees import Tree, with_leaves
+
+
+class Rounding(NamedTuple):
+    """The relative and the absolute error with which an update can place params."""
+
+    eps: float
+    tiny: float
+
+    @classmethod
+    def of(cls, tree: Tree) -> "Rounding":
+        """That of the tree's coarsest dtype."""
+        infos = [jnp.finfo(leaf.dtype) for leaf in jax.tree.leaves(tree)]
+        return cls(max(float(i.eps) for i in infos), max(float(i.tiny) for i in infos))
 
 
 def cast(leaf: Any, dtype: Any) -> jax.Array:

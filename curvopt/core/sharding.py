@@ -21,10 +21,15 @@ def full_like(tree: Tree, value: Any = 0) -> Tree:
     return jax.tree.map(fill, tree)
 
 
-def on_several_devices(leaf: jax.Array) -> bool:
-    """Whether the leaf is traced on a mesh, and so may be sharded."""
+def mesh_size(leaf: jax.Array) -> int:
+    """The devices of the mesh that the leaf is traced on, and may be sharded over."""
     meshes = jax.typeof(leaf).sharding.mesh, jax.sharding.get_abstract_mesh()
-    return any(mesh.size > 1 for mesh in meshes)
+    return max(1, *(mesh.size for mesh in meshes))
+
+
+def on_several_devices(leaf: jax.Array) -> bool:
+    """Whether the leaf may be sharded."""
+    return mesh_size(leaf) > 1
 
 
 def varying_axes(leaf: Any) -> frozenset[str]:
@@ -32,13 +37,17 @@ def varying_axes(leaf: Any) -> frozenset[str]:
     return jax.typeof(leaf).mat.varying
 
 
-def with_auto_axes(function: Callable[..., Tree], like: Tree) -> Callable[..., Tree]:
+def with_auto_axes(
+    function: Callable[..., Tree], like: Tree, beside: Tree = ()
+) -> Callable[..., Tree]:
     """Lets the compiler lay `function` out, with results sharded as `like` is.
 
-    Explicit axes refuse the reshapes and contractions that Auto axes work out.
+    Explicit axes refuse the reshapes and contractions that Auto axes work out. It
+    looks for them in `like`, and in the inputs that are `beside` it.
     """
     shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(like)]
-    explicit = [sharding.mesh for sharding in shardings if any(sharding.spec)]
+    others = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(beside)]
+    explicit = [sharding.mesh for sharding in shardings + others if any(sharding.spec)]
     if not explicit:
         return function
     results = [NamedSharding(explicit[0], sharding.spec) for sharding in shardings]

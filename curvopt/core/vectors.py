@@ -31,9 +31,16 @@ class Space:
       axes: The mapped axes that split its leaves.
       whole: Whether a vector is one replicated array. Otherwise only the small
         leaves on a single device are joined.
+      plain: Whether to do without what speeds compilation but slows derivatives.
     """
 
-    def __init__(self, params: Tree, axes: norms.LeafAxes, whole: bool = False) -> None:
+    def __init__(
+        self,
+        params: Tree,
+        axes: norms.LeafAxes,
+        whole: bool = False,
+        plain: bool = False,
+    ) -> None:
         leaves = jax.tree.leaves(params)
         splits = norms.splitting_axes(leaves, axes)
         self.dtype = scalar_dtype(leaves)
@@ -46,6 +53,7 @@ class Space:
         least_alone = 0 if self._spread else _SMALL if few else _LARGE
         self._joined = [whole or leaf.size < least_alone for leaf in leaves]
         alone = [names for names, j in zip(splits, self._joined, strict=True) if not j]
+        self._many = sum(self._joined) >= _MANY_LEAVES and not plain
         self._axes = alone + [()] * any(self._joined)
 
     def pack(self, tree: Tree) -> Vector:
@@ -61,7 +69,7 @@ class Space:
             else:
                 alone.append(leaf)
         if joined:
-            join = self._compiled_apart(_join, len(joined))
+            join = self._compiled_apart(_join)
             alone.append(sharding.replicated(join(joined)))
         return alone
 
@@ -69,7 +77,9 @@ class Space:
         """The tree of a vector, with the dtypes and shardings of `like`."""
         models, structure = jax.tree.flatten(like)
         sizes = list(map(math.prod, itertools.compress(self._shapes, self._joined)))
-        part = self._compiled_apart(functools.partial(_part, sizes=sizes), len(sizes))
+        part = self._compiled_apart(
+            functools.partial(_part, sizes=sizes, many=self._many)
+        )
         alone = iter(vector)
         joined = iter(part(sharding.replicated(vector[-1])) if sizes else ())
         leaves = []
@@ -83,10 +93,10 @@ class Space:
             leaves.append(leaf.astype(model.dtype))
         return jax.tree.unflatten(structure, leaves)
 
-    def _compiled_apart(self, function: Callable, leaves: int) -> Callable:
+    def _compiled_apart(self, function: Callable) -> Callable:
         """XLA would otherwise copy the neighbouring work into each leaf's kernel."""
-        many = leaves >= _MANY_LEAVES and not self._spread
-        return functools.partial(unfused, function) if many else function
+        apart = self._many and not self._spread
+        return functools.partial(unfused, function) if apart else function
 
     def sum(self, term: Callable[..., jax.Array], *vectors: Vector) -> jax.Array:
         """Adds an element-wise function of the vectors over all coordinates."""
@@ -107,6 +117,12 @@ class Space:
         return norms.total(sums, self._axes)
 
 
+def as_reals(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+    """One real vector to differentiate by, and the way back."""
+    space = Space(tree, None, whole=True, plain=True)
+    return space.pack(tree)[0], lambda x: space.unpack([x], like=tree)
+
+
 def combination(weights: jax.Array, stack: Vector) -> Vector:
     """The weighted sum of stacked vectors."""
     return [contract(weights, piece, 1) for piece in stack]
@@ -121,8 +137,8 @@ def _join(pieces: list[jax.Array]) -> jax.Array:
     return jax.lax.concatenate(pieces, pieces[0].ndim - 1)
 
 
-def _part(whole: jax.Array, sizes: list[int]) -> list[jax.Array]:
-    if len(sizes) < _MANY_LEAVES:
+def _part(whole: jax.Array, sizes: list[int], many: bool) -> list[jax.Array]:
+    if not many:
         return list(jax.lax.split(whole, sizes, whole.ndim - 1))
     # With its start as an operand, one kernel serves all the leaves of a size.
     places = np.cumsum([0, *sizes[:-1]], dtype=np.uint32)

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-import jax
-
+from curvopt.core.tracing import inner_jaxprs
 from curvopt.optimizers.quasi_newton.builder import DENSE_BY_DEFAULT, DENSE_START, Model
 
 # Up to this many coordinates, a dense step costs no more than a limited-memory one.
@@ -31,7 +30,7 @@ def _operations(jaxpr: Any) -> float:
     for equation in jaxpr.eqns:
         name, variables = equation.primitive.name, equation.invars + equation.outvars
         sizes = [math.prod(getattr(v.aval, "shape", ())) for v in variables]
-        if inner := [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]:
+        if inner := inner_jaxprs(equation):
             repeats = equation.params.get("length", math.inf if name == "while" else 1)
             total += repeats * (1 + sum(map(_operations, inner)))
         elif name in ("dot_general", "conv_general_dilated"):

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
+from curvopt.core.forms import Leaves
 from curvopt.core.precision import at_full_precision
 from curvopt.core.trees import Tree
+from curvopt.core.vectors import as_reals
 from curvopt.optimizers.bounds import Bounds, broadcast_bound
-from curvopt.solvers.problem import Leaves
 
 # Maps the free leaves and the arrays that they are solved for to the loss and its aux.
 Objective = Callable[..., tuple[jax.Array, Tree]]
@@ -50,12 +50,12 @@ def _implicit_function_theorem(
     """A param on a bound moves with it. The rest keep their gradient at 0."""
     (solution, inputs, bounds), (_, input_tangents, bound_tangents) = primals, tangents
     params, outputs = implicit(objective, solution, inputs, bounds)
-    x, unravel = _as_reals(params)
+    x, unravel = as_reals(params)
     gradient = jax.grad(lambda x, inputs: objective(unravel(x), *inputs)[0])
     free, held_tangent = jnp.ones(x.shape, bool), jnp.zeros_like(x)
     if bounds is not None:
         on_lower, on_upper = _active(x, gradient(x, inputs), bounds, params)
-        lower, upper = (_spread(side, params) for side in bound_tangents)
+        lower, upper = (spread(side, params) for side in bound_tangents)
         free = ~on_lower & ~on_upper
         held_tangent = jnp.where(on_lower, lower, jnp.where(on_upper, upper, 0))
     pull = jax.jvp(gradient, (x, inputs), (held_tangent, input_tangents))[1]
@@ -74,45 +74,42 @@ def _implicit_function_theorem(
     return (params, outputs), (tangent, changes)
 
 
-def covariance(
+def inverse_hessian(
     loss: Callable[[Leaves], jax.Array], params: Leaves, bounds: Bounds | None
 ) -> jax.Array:
-    """The inverse Hessian, with zeros for the params that a bound holds.
-
-    A param along which the loss is flat has an infinite variance, and one along which
-    it curves down has NaN.
-    """
-    x, unravel = _as_reals(params)
-    gradient, free = jax.grad(lambda x: loss(unravel(x))), jnp.ones(x.shape, bool)
-    if bounds is not None:
-        free = ~jnp.logical_or(*_active(x, gradient(x), bounds, params))
+    """As a covariance. A param along which the loss curves down has NaN."""
+    x, unravel = as_reals(params)
+    gradient = jax.grad(lambda x: loss(unravel(x)))
+    free = off_bounds(x, gradient(x), bounds, params)
     inverse, flat, concave = _pseudo_inverse(_hessian_product(gradient, x, free), x)
-    unknown = (flat | concave) & free
-    inverse = jnp.where(unknown | unknown[:, None], jnp.nan, inverse)
-    inverse = jnp.where(jnp.diag(flat & ~concave), jnp.inf, inverse)
+    inverse = jnp.where(concave | concave[:, None], jnp.nan, inverse)
+    return as_covariance(inverse, free, flat & ~concave)
+
+
+def as_covariance(inverse: jax.Array, free: jax.Array, flat: jax.Array) -> jax.Array:
+    """With infinite variance where the loss is flat, and none where a bound holds."""
+    inverse = jnp.where(flat | flat[:, None], jnp.nan, inverse)
+    inverse = jnp.where(jnp.diag(flat), jnp.inf, inverse)
     return jnp.where(free & free[:, None], inverse, 0)
 
 
-def _as_reals(leaves: Leaves) -> tuple[jax.Array, Callable]:
-    """One real vector, and the way back."""
-    parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else (x,) for x in leaves]
-    vector, unravel = ravel_pytree(parts)
-    wide = vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
-
-    def restored(wide: jax.Array) -> Leaves:
-        parts = unravel(wide.astype(vector.dtype))
-        return [jax.lax.complex(*part) if len(part) == 2 else part[0] for part in parts]
-
-    return wide, restored
+def off_bounds(
+    x: jax.Array, g: jax.Array, bounds: Bounds | None, params: Leaves
+) -> jax.Array:
+    """Which coordinates no bound holds against the gradient `g`."""
+    if bounds is None:
+        return jnp.ones(x.shape, bool)
+    return ~jnp.logical_or(*_active(x, g, bounds, params))
 
 
-def _spread(side: Leaves, params: Leaves) -> jax.Array:
-    return _as_reals(list(map(broadcast_bound, side, params)))[0]
+def spread(side: Leaves, params: Leaves) -> jax.Array:
+    """One side of the bounds, for each real coordinate."""
+    return as_reals(list(map(broadcast_bound, side, params)))[0]
 
 
 def _active(x: jax.Array, g: jax.Array, bounds: Bounds, params: Leaves) -> tuple:
     """Which coordinates their lower bound holds, and which their upper."""
-    lower, upper = (_spread(side, params) for side in bounds)
+    lower, upper = (spread(side, params) for side in bounds)
     return (x == lower) & ((g > 0) | (lower == upper) & (g == 0)), (x == upper) & (
         g < 0
     )

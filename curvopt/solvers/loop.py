@@ -1,28 +1,19 @@
-"""The loop that drives `quasi_newton`, and its progress on long eager runs."""
+"""The loop that drives an optimizer, and its progress on long eager runs."""
 
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from curvopt.core.branching import for_any_member
+from curvopt.core.dtypes import scalar_dtype
 from curvopt.core.trees import Tree
-from curvopt.optimizers.quasi_newton.search import Phase
-from curvopt.optimizers.quasi_newton.step import QuasiNewtonState
 from curvopt.solvers.result import Status
 
-# A pure function cannot change, so a stationary point needs no confirmation.
-_ENDINGS = {
-    Phase.CONFIRMING: "converged",
-    Phase.CONVERGED: "converged",
-    Phase.STALLED: "stalled",
-    Phase.UNBOUNDED: "unbounded",
-    Phase.NON_FINITE_START: "non_finite_start",
-}
 _RUNNING = "out_of_evaluations"
 # An eager run returns to Python about this often, to report and to heed Ctrl-C.
 _FIRST_STRETCH, _STRETCH_SECONDS, _MOST_GROWTH = 16, 0.5, 100
@@ -36,14 +27,18 @@ class Run(NamedTuple):
       params: The next point to evaluate.
       state: The optimizer's.
       outputs: The loss and its aux at the best point.
+      grad_norm: The projected gradient's norm there.
       evaluations: So far. Under vmap, each problem counts only until it stops.
+      spent: How much of the budget has been used to the full.
       status: Its code, if the run were to end here.
     """
 
     params: Tree
-    state: QuasiNewtonState
+    state: Any
     outputs: tuple[jax.Array, Tree]
+    grad_norm: jax.Array
     evaluations: jax.Array
+    spent: jax.Array
     status: jax.Array
 
     @property
@@ -51,51 +46,39 @@ class Run(NamedTuple):
         """Whether more evaluations could help."""
         return Status(self.status) == _RUNNING
 
+    def status_at(self, phase: jax.Array, endings: dict[Any, str]) -> jax.Array:
+        """The next status, given the name of each phase that ends a run."""
+        status = _code(_RUNNING)
+        for ending, name in endings.items():
+            status = jnp.where(phase == ending, _code(name), status)
+        return jnp.where(Status(self.status) == "invalid_bounds", self.status, status)
 
-def start(
-    tx: optax.GradientTransformation, params: Tree, outputs: Tree, valid: jax.Array
-) -> Run:
+
+Step = Callable[[Run], Run]
+
+
+def start(params: Tree, state: Any, outputs: Tree, valid: jax.Array) -> Run:
     """Before the first evaluation. `outputs` gives their shapes."""
-    state = tx.init(params)
     value, aux = optax.tree.zeros_like(outputs)
     status = jnp.where(valid, _code(_RUNNING), _code("invalid_bounds"))
-    return Run(state.best_params, state, (value + jnp.nan, aux), state.count, status)
+    far, none = jnp.full((), jnp.inf, scalar_dtype(params)), jnp.int32(0)
+    return Run(params, state, (value + jnp.nan, aux), far, none, none, status)
 
 
-def advance(
-    tx: optax.GradientTransformationExtraArgs,
-    evaluate: Callable[[Tree], tuple],
-    run: Run,
-    until: jax.Array,
-) -> Run:
-    """Runs until it stops, or has made so many evaluations of outputs and gradient."""
-
-    def step(run: Run) -> Run:
-        outputs, grads = evaluate(run.params)
-        updates, state = tx.update(grads, run.state, run.params, value=outputs[0])
-        same = jax.tree.map(jnp.array_equal, run.params, state.best_params)
-        is_best = jnp.stack(jax.tree.leaves(same)).all()
-        status = _code(_RUNNING)
-        for phase, name in _ENDINGS.items():
-            status = jnp.where(state.step_search.phase == phase, _code(name), status)
-        return Run(
-            optax.apply_updates(run.params, updates),
-            state,
-            optax.tree.where(is_best, outputs, run.outputs),
-            run.evaluations + run.running,
-            jnp.where(Status(run.status) == "invalid_bounds", run.status, status),
-        )
-
-    # A problem that has stopped stays at its best point, so vmap need not mask it.
+def advance(step: Step, run: Run, until: jax.Array) -> Run:
+    """Runs until it stops, or has spent so many evaluations."""
     return jax.lax.while_loop(
-        lambda run: for_any_member(run.running) & (run.state.count < until), step, run
+        lambda run: for_any_member(run.running & (run.spent < until)), step, run
     )
 
 
 def finish(
-    advance: Callable[[Run, int], Run], run: Run, budget: int, progress: bool
+    advance: Callable[[Run, int], Run], run: Run, budget: int, label: str | None
 ) -> Run:
-    """Advances to the end: at once if traced, and otherwise in stretches."""
+    """Advances to the end: at once if traced, and otherwise in stretches.
+
+    With a `label`, a long run reports its progress.
+    """
     until, stretch, started, reported = 0, _FIRST_STRETCH, None, 0.0
     while not any(isinstance(x, jax.core.Tracer) for x in (run.status, budget)):
         until, before = min(until + stretch, int(budget)), time.perf_counter()
@@ -109,11 +92,12 @@ def finish(
             1, int(stretch * min(_STRETCH_SECONDS / (now - before), _MOST_GROWTH))
         )
         started = started or now  # The first stretch may hold the compilation.
-        if progress and now - started >= reported + _REPORT_SECONDS:
-            reported, norm = now - started, run.state.step_search.best_grad_norm
+        if label and now - started >= reported + _REPORT_SECONDS:
+            reported = now - started
             print(
-                f"minimize: {until:,} of at most {budget:,} evaluations, loss "
-                f"{float(run.outputs[0]):.8g}, gradient norm {float(norm):.3g}",
+                f"{label}: {int(run.evaluations):,} of at most {budget:,} evaluations, "
+                f"loss {float(run.outputs[0]):.8g}, "
+                f"gradient norm {float(run.grad_norm):.3g}",
                 file=sys.stderr,
             )
     return advance(run, budget)

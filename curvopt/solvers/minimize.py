@@ -1,28 +1,32 @@
 """`minimize`."""
 
-import functools
-import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from curvopt.core import checks
-from curvopt.core.precision import at_full_precision
-from curvopt.core.trees import Tree, with_leaves
+from curvopt.core.forms import Leaves
+from curvopt.core.trees import Tree
 from curvopt.core.vectors import Space
-from curvopt.optimizers.bounds import Bounds, broadcast_bound, moved_inside
+from curvopt.optimizers.bounds import Bounds, broadcast_bound
 from curvopt.optimizers.quasi_newton.builder import Model, quasi_newton
-from curvopt.solvers import cost, derivatives, loop, problem
-from curvopt.solvers.problem import Arrays, Form, Leaves
-from curvopt.solvers.result import Result, Status
-from curvopt.solvers.reuse import reused
+from curvopt.optimizers.quasi_newton.search import Phase
+from curvopt.solvers import cost, derivatives, driver, loop, problem
+from curvopt.solvers.problem import Arrays
+from curvopt.solvers.result import Result
 
-MAX_EVALUATIONS = 10_000
+# A pure function cannot change, so a stationary point needs no confirmation.
+_ENDINGS = {
+    Phase.CONFIRMING: "converged",
+    Phase.CONVERGED: "converged",
+    Phase.STALLED: "stalled",
+    Phase.UNBOUNDED: "unbounded",
+    Phase.NON_FINITE_START: "non_finite_start",
+}
 
 
 def minimize(
@@ -77,156 +81,104 @@ def minimize(
     """
     if not callable(fun):
         raise TypeError(f"`fun` must be a function, and comes first; got {fun!r}.")
-    if not isinstance(args, tuple):
-        raise TypeError("`args` must be a tuple. For one argument, write `args=(x,)`.")
-    budget = MAX_EVALUATIONS if max_evaluations is None else max_evaluations
-    if not isinstance(budget, jax.core.Tracer):
-        checks.check_count("max_evaluations", budget, least=1, hint="")
-        budget = min(int(budget), np.iinfo(np.int32).max)
-    tolerance = 0.0 if tolerance is None else tolerance
-    checks.check_non_negative(tolerance=tolerance)
-    arrays, form = problem.split(fun, params, args, bounds, fixed)
-    if covariance:
-        _check_invertible(form.joined(*arrays[:2])[0])
-
-    options = bool(has_aux), bool(covariance), model, memory
-    build = functools.partial(_Program, form, *options)
-    with reused(build, form=(form, options), reads=form.static) as program:
-        advance = functools.partial(program.advance, arrays, tolerance)
-        run = loop.finish(advance, program.start(arrays), budget, progress)
-        result = program.result(arrays, run)
-    best = form.joined(result.params, arrays.given)[0]
-    if not covariance:
-        return result._replace(params=best)
-    matrix, errors = _over_all_params(result.covariance, best, form)
-    return result._replace(params=best, covariance=matrix, standard_errors=errors)
+    checks.check_args(args)
+    return driver.solve(
+        _Minimization,
+        _Options(bool(has_aux), model, memory),
+        problem.split(params, (fun, args), bounds, fixed),
+        tolerance=tolerance,
+        max_evaluations=max_evaluations,
+        covariance=covariance,
+        progress=progress,
+    )
 
 
-class _Program:
-    """The compiled parts of a call, whose results hold only the free leaves."""
+class _Options(NamedTuple):
+    has_aux: bool
+    model: Model
+    memory: int | None
 
-    def __init__(
-        self,
-        form: Form,
-        has_aux: bool,
-        covariance: bool,
-        model: Model,
-        memory: int | None,
-    ) -> None:
-        self._form, self._has_aux, self._covariance = form, has_aux, covariance
-        self._model, self._memory = model, memory
-        self._traced_loss = jax.jit(self._loss)
-        self.start = jax.jit(at_full_precision(self._start))
-        self.advance = jax.jit(at_full_precision(self._advance))
-        self.result = jax.jit(at_full_precision(self._result))
 
-    def _loss(self, free: Leaves, given: Leaves) -> tuple[jax.Array, Tree]:
-        params, fun, args = self._form.joined(free, given)
-        return problem.value_and_aux(fun(params, *args), self._has_aux)
+class _Minimization(driver.Program):
+    name = "minimize"
+
+    def loss(self, free: Leaves, given: Leaves) -> tuple[jax.Array, Tree]:
+        params, (fun, args) = self.form.joined(free, given)
+        return _value_and_aux(fun(params, *args), self.options.has_aux)
+
+    def initial(self, arrays: Arrays) -> tuple[Tree, Any]:
+        state = self._optimizer(arrays).init(_packing(arrays.free)[0](arrays.free))
+        return state.best_params, state
+
+    def stepper(
+        self, arrays: Arrays, tolerance: jax.Array, budget: jax.Array
+    ) -> loop.Step:
+        free, given, bounds = arrays
+        pack, unpack = _packing(free)
+        if bounds and pack is not list:
+            lower, upper = (pack(list(map(broadcast_bound, b, free))) for b in bounds)
+            bounds = lower, upper
+        tx = self._optimizer(arrays, bounds=bounds, tolerance=tolerance)
+        evaluate = jax.value_and_grad(self.traced_loss, has_aux=True)
+
+        # A problem that has stopped stays at its best point, so vmap need not mask it.
+        def step(run: loop.Run) -> loop.Run:
+            outputs, grads = evaluate(unpack(run.params), given)
+            grads = pack(optax.tree.conj(grads))
+            updates, state = tx.update(grads, run.state, run.params, value=outputs[0])
+            same = jax.tree.map(jnp.array_equal, run.params, state.best_params)
+            is_best = jnp.stack(jax.tree.leaves(same)).all()
+            return loop.Run(
+                params=optax.apply_updates(run.params, updates),
+                state=state,
+                outputs=optax.tree.where(is_best, outputs, run.outputs),
+                grad_norm=state.step_search.best_grad_norm,
+                evaluations=run.evaluations + run.running,
+                spent=state.count,
+                status=run.status_at(state.step_search.phase, _ENDINGS),
+            )
+
+        return step
+
+    def best(self, arrays: Arrays, run: loop.Run) -> Leaves:
+        return _packing(arrays.free)[1](run.state.best_params)
+
+    def covariance(self, arrays: Arrays, value: jax.Array) -> jax.Array:
+        return derivatives.inverse_hessian(
+            lambda free: self.traced_loss(free, arrays.given)[0],
+            arrays.free,
+            arrays.bounds,
+        )
 
     def _optimizer(
         self, arrays: Arrays, **options: Any
     ) -> optax.GradientTransformationExtraArgs:
-        free, model, memory = _strong(arrays.free), self._model, self._memory
-        size = Space(free, None).size
+        _, model, memory = self.options
+        size = Space(arrays.free, None).size
         if model == "auto":
-            loss = jax.make_jaxpr(self._traced_loss)(free, arrays.given)
+            loss = jax.make_jaxpr(self.traced_loss)(arrays.free, arrays.given)
             model = cost.model_for(size, loss.jaxpr)
         if model == "dense" and memory is None:
             memory = cost.dense_start(size)
         return quasi_newton(model=model, memory=memory, **options)
 
-    def _closed(self, arrays: Arrays) -> tuple[derivatives.Objective, list]:
-        """The loss with all that it could be differentiated by as explicit inputs."""
-        return jax.closure_convert(
-            lambda free: self._traced_loss(free, arrays.given), _strong(arrays.free)
-        )
 
-    def _start(self, arrays: Arrays) -> loop.Run:
-        free, bounds = jax.lax.stop_gradient((arrays.free, arrays.bounds))
-        valid = jnp.array(True)
-        for lower, upper in zip(*bounds or (), strict=True):
-            valid &= jnp.all((lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf))
-        free = _strong(optax.tree.where(valid, moved_inside(free, bounds), free))
-        outputs = jax.eval_shape(self._traced_loss, free, arrays.given)
-        return loop.start(
-            self._optimizer(arrays), problem.packing(free)[0](free), outputs, valid
-        )
+def _packing(free: Leaves) -> tuple[Callable, Callable]:
+    """Joins small leaves and parts them again, so that the loop carries few arrays.
 
-    def _advance(
-        self, arrays: Arrays, tolerance: jax.Array, run: loop.Run, until: jax.Array
-    ) -> loop.Run:
-        objective, inputs = self._closed(arrays)
-        free, bounds, inputs, tolerance = jax.lax.stop_gradient(
-            (_strong(arrays.free), arrays.bounds, inputs, tolerance)
-        )
-        pack, unpack = problem.packing(free)
-        if bounds and pack is not list:
-            lower, upper = (pack(list(map(broadcast_bound, b, free))) for b in bounds)
-            bounds = lower, upper
-        tx = self._optimizer(arrays, bounds=bounds, tolerance=tolerance)
-
-        def evaluate(x: Leaves) -> tuple:
-            outputs, grads = jax.value_and_grad(objective, has_aux=True)(
-                unpack(x), *inputs
-            )
-            return outputs, pack(optax.tree.conj(grads))
-
-        return loop.advance(tx, evaluate, run, until)
-
-    def _result(self, arrays: Arrays, run: loop.Run) -> Result:
-        objective, inputs = self._closed(arrays)
-        state = run.state
-        _, unpack = problem.packing(jax.lax.stop_gradient(_strong(arrays.free)))
-        solution = derivatives.Solution(unpack(state.best_params), run.outputs)
-        best, (value, aux) = derivatives.implicit(
-            objective, solution, inputs, arrays.bounds
-        )
-        matrix = None
-        if self._covariance:
-            matrix = derivatives.covariance(
-                lambda x: objective(x, *inputs)[0], best, arrays.bounds
-            )
-        norm = state.step_search.best_grad_norm
-        return Result(
-            best, value, Status(run.status), run.evaluations, norm, aux, matrix
-        )
+    Leaves of several dtypes stay apart, since each is rounded in its own way.
+    """
+    space = Space(free, None)
+    if any(leaf.dtype != space.dtype for leaf in free):
+        return list, list
+    return space.pack, lambda vector: space.unpack(vector, like=free)
 
 
-def _strong(leaves: Leaves) -> Leaves:
-    return [jnp.asarray(leaf, leaf.dtype) for leaf in leaves]
-
-
-def _check_invertible(params: Tree) -> None:
-    leaves = list(filter(problem.is_number, jax.tree.leaves(params)))
-    if any(map(jnp.iscomplexobj, leaves)):
-        raise ValueError(
-            "`covariance` needs real params. Split each complex one in two."
-        )
-    if (size := sum(map(np.size, leaves))) > derivatives.COVARIANCE_AT_MOST:
-        raise ValueError(
-            f"`covariance` takes at most {derivatives.COVARIANCE_AT_MOST:,} params, "
-            f"and these are {size:,}. Pass those that are fixed through `args`."
-        )
-
-
-def _over_all_params(matrix: Any, params: Tree, form: Form) -> tuple[jax.Array, Tree]:
-    """The covariance with zeros for fixed leaves, and the standard errors as a tree."""
-    leaves = jax.tree.leaves(params)
-    sizes = [np.size(leaf) if problem.is_number(leaf) else 0 for leaf in leaves]
-    places = np.flatnonzero(
-        np.repeat(np.array(form.roles[: len(sizes)]) == "free", sizes)
-    )
-    whole = (
-        jnp.zeros((sum(sizes),) * 2, matrix.dtype)
-        .at[np.ix_(places, places)]
-        .set(matrix)
-    )
-    pieces = jnp.split(
-        jnp.sqrt(jnp.diag(whole)), list(itertools.accumulate(sizes))[:-1]
-    )
-    errors = (
-        piece.reshape(np.shape(leaf)) if problem.is_number(leaf) else None
-        for piece, leaf in zip(pieces, leaves, strict=True)
-    )
-    return whole, with_leaves(params, errors)
+def _value_and_aux(output: Any, has_aux: bool) -> tuple[jax.Array, Tree]:
+    """Checks what the user's loss gave."""
+    if has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):
+        raise TypeError(f"With `has_aux`, `fun` must give (loss, aux); got {output!r}.")
+    value, aux = output if has_aux else (output, None)
+    meaning = "a function to one real number, or with `has_aux` to (loss, aux)"
+    checks.check_scalar("fun", value, jnp.floating, meaning)
+    return value, aux

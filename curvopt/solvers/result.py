@@ -81,18 +81,19 @@ class Status:
 
 
 class Result(NamedTuple):
-    """The outcome of `minimize`. It is a pytree, so jit and vmap can return it.
+    """The outcome of a solver. It is a pytree, so jit and vmap can return it.
 
     Attributes:
       params: The best point found, in the form of the start.
-      value: The loss there.
+      value: The loss there. For `least_squares`, half the sum of squares.
       status: Why it stopped.
-      evaluations: Of the loss and its gradient, trial points included.
+      evaluations: Points at which the loss was evaluated, trial points included.
       grad_norm: The norm of the gradient there, without what bounds hold back.
       aux: The loss's second output there, with `has_aux`.
-      covariance: If asked for, the inverse Hessian. Its rows are in the order of
+      covariance: If asked for, that of the params. Its rows are in the order of
         `jax.flatten_util.ravel_pytree(params)`.
       standard_errors: The roots of its diagonal, in the form of the params.
+      jacobians: How many `least_squares` took.
     """
 
     params: Tree
@@ -103,6 +104,7 @@ class Result(NamedTuple):
     aux: Tree = None
     covariance: jax.Array | None = None
     standard_errors: Tree = None
+    jacobians: jax.Array | None = None
 
     @property
     def success(self) -> jax.Array:

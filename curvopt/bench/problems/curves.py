@@ -39,6 +39,11 @@ class Fits(NamedTuple):
         inputs, observed, factor = data
         return factor * jnp.sum((self.model(params, inputs) - observed) ** 2)
 
+    def residuals(self, params: jax.Array, data: tuple) -> jax.Array:
+        """Their squares add up to the loss."""
+        inputs, observed, factor = data
+        return factor**0.5 * (self.model(params, inputs) - observed)
+
     def errors(self, found: Any) -> np.ndarray:
         """Each fit's largest relative error in a param."""
         errors = np.abs(np.asarray(found, float) - self.answers) / self.scales

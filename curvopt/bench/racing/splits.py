@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import keystr
 
 from curvopt.bench.racing.problem import Batches
+from curvopt.core.checks import first_non_finite
 from curvopt.core.trees import Tree
 
 # A set that is not given takes this share of the data, up to this many batches.
@@ -138,16 +138,13 @@ def _examples(name: str, source: Any, size: int, probe: Callable) -> tuple[Tree,
 
 def _check_finite(name: str, batch: Tree, probe: Callable, first_row: int = 0) -> None:
     """A NaN or infinity passes if the loss copes with it, as with a masked value."""
-    for path, leaf in jax.tree.leaves_with_path(batch):
-        if jnp.issubdtype(leaf.dtype, jnp.inexact) and not np.isfinite(leaf).all():
-            if all(np.isfinite(x).all() for x in jax.tree.leaves(probe(batch))):
-                return
-            index = np.argwhere(~np.isfinite(leaf))[0].tolist()
-            position = [index[0] + first_row, *index[1:]] if index else ""
-            raise ValueError(
-                f"`{name}{keystr(path)}{position}` is {leaf[*index]}, and the loss or "
-                "gradient of its batch is not finite. Fix it or drop it."
-            )
+    if (found := first_non_finite(batch)) and first_non_finite(probe(batch)):
+        path, index, value = found
+        position = [index[0] + first_row, *index[1:]] if index else ""
+        raise ValueError(
+            f"`{name}{path}{position}` is {value}, and the loss or gradient of its "
+            "batch is not finite. Fix it or drop it."
+        )
 
 
 def _arrays(name: str, tree: Tree, *, copy: bool) -> Tree:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from curvopt.core.arithmetic import tally
+from curvopt.core.branching import first_of
 from curvopt.optimizers.quasi_newton import step_length
 from curvopt.optimizers.quasi_newton.acceptance import Verdict
 from curvopt.optimizers.quasi_newton.evaluation import Evaluation
-from curvopt.optimizers.quasi_newton.search import Phase, SearchState, tally
+from curvopt.optimizers.quasi_newton.search import Phase, SearchState
 from curvopt.optimizers.quasi_newton.stopping import PATIENCE, Progress, Test
 
 # After this many rejections in a row, the best point is evaluated again.
@@ -65,7 +67,7 @@ def advance(
     needed = _CONFIRMATIONS_PER_SURPRISE * jnp.minimum(state.surprises, _MOST_SURPRISES)
     sure = flat & (grad_norm > 0) & (needed == 0) & ~verdict.surprised
 
-    phase = _first(
+    phase = first_of(
         (seen.outside, Phase.START),
         (verdict.elsewhere & ~accepted & ~_started(state), Phase.NON_FINITE_START),
         (verdict.announced & ~accepted, Phase.ANNOUNCED),
@@ -114,11 +116,3 @@ def advance(
 
 def _started(state: SearchState) -> jax.Array:
     return ~state.is_in(Phase.START, Phase.NON_FINITE_START)
-
-
-def _first(*cases: tuple, otherwise: Phase) -> jax.Array:
-    """The phase of the first case that holds."""
-    phase = jnp.int32(otherwise)
-    for holds, chosen in reversed(cases):
-        phase = jnp.where(holds, jnp.asarray(chosen, jnp.int32), phase)
-    return phase

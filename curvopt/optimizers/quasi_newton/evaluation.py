@@ -6,22 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from curvopt.core.branching import when
-from curvopt.core.trees import Tree
+from curvopt.core.dtypes import Rounding
 from curvopt.core.vectors import Space, Vector
 from curvopt.optimizers.bounds import Box
-
-
-class Rounding(NamedTuple):
-    """The relative and the absolute error with which an update can place params."""
-
-    eps: float
-    tiny: float
-
-    @classmethod
-    def of(cls, tree: Tree) -> "Rounding":
-        """That of the tree's coarsest dtype."""
-        infos = [jnp.finfo(leaf.dtype) for leaf in jax.tree.leaves(tree)]
-        return cls(max(float(i.eps) for i in infos), max(float(i.tiny) for i in infos))
 
 
 class Point(NamedTuple):

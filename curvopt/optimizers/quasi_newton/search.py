@@ -81,8 +81,3 @@ def migrated(state: SearchState) -> SearchState:
         room=jnp.where(old, jnp.finfo(state.room.dtype).max, state.room),
         idle_trials=jnp.where(old, 0, state.idle_trials),
     )
-
-
-def tally(total: jax.Array, event: jax.Array) -> jax.Array:
-    """Counts an event, and saturates."""
-    return total + (event & (total < jnp.iinfo(total.dtype).max))

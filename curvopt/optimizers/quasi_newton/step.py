@@ -9,7 +9,7 @@ import optax
 
 from curvopt.core import checks, norms, sharding
 from curvopt.core.branching import when
-from curvopt.core.dtypes import cast_like
+from curvopt.core.dtypes import Rounding, cast_like
 from curvopt.core.trees import Tree
 from curvopt.core.vectors import Space, Vector
 from curvopt.optimizers.bounds import Bounds, Box, landing_inside
@@ -23,7 +23,7 @@ from curvopt.optimizers.quasi_newton import (
     step_length,
     stopping,
 )
-from curvopt.optimizers.quasi_newton.evaluation import Point, Rounding, measure
+from curvopt.optimizers.quasi_newton.evaluation import Point, measure
 
 
 class QuasiNewtonState(NamedTuple):

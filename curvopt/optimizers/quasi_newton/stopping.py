@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from curvopt.core.dtypes import Rounding
 from curvopt.core.vectors import Space, Vector
 from curvopt.optimizers.bounds import Box
 from curvopt.optimizers.quasi_newton.acceptance import ROUNDINGS, SLIGHT, Verdict
-from curvopt.optimizers.quasi_newton.evaluation import Evaluation, Point, Rounding
+from curvopt.optimizers.quasi_newton.evaluation import Evaluation, Point
 from curvopt.optimizers.quasi_newton.search import SearchState
 
 # Trials without progress before the test. If it fails, the model restarts from what

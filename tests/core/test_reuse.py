@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from curvopt.solvers.reuse import reused
+from curvopt.core.reuse import reused
 
 settings, target, table = types.ModuleType("settings"), 1.0, np.zeros(3)
 settings.target = 1.0

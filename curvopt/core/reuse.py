@@ -43,6 +43,11 @@ def reused[Program](
         _programs.popitem(last=False)
 
 
+def reachable(root: Any) -> list:
+    """The objects that `root` holds or, if it is a function, reads."""
+    return _fingerprint(root)[1]
+
+
 def _fingerprint(root: Any) -> tuple[Hashable, list]:
     """A key for everything that can be reached from `root`, and those objects."""
     seen: dict[int, tuple[int, Any]] = {}

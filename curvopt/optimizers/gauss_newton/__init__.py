@@ -1,0 +1,1 @@
+"""Levenberg–Marquardt with geodesic acceleration."""
