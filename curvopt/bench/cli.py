@@ -19,7 +19,18 @@ app = App(
 )
 bench = App(name="bench", help="Measure the optimizers. An interrupted run resumes.")
 app.command(bench)
-_BENCHMARKS = "step", "train", "rates", "sizes", "fit", "solve", "sketch", "scaling"
+_BENCHMARKS = (
+    "step",
+    "train",
+    "rates",
+    "sizes",
+    "fit",
+    "solve",
+    "squares",
+    "pinn",
+    "sketch",
+    "scaling",
+)
 for _name in "demo", "reproduce", *_BENCHMARKS:
     _suite = importlib.import_module(f"curvopt.bench.suites.{_name}")
     (bench if _name in _BENCHMARKS else app).command(getattr(_suite, _name))

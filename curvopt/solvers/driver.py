@@ -29,6 +29,8 @@ class Program(abc.ABC):
     """The compiled parts of a call, whose results hold only the free leaves."""
 
     name: ClassVar[str]
+    # Under vmap on a CPU. By default, all.
+    members_at_once: ClassVar[int | None] = None
 
     def __init__(self, form: Form, covariance: bool, options: Any) -> None:
         self.form, self.options, self._wants_covariance = form, options, covariance
@@ -81,8 +83,12 @@ class Program(abc.ABC):
         until: jax.Array,
     ) -> loop.Run:
         arrays = arrays._replace(free=_strong(arrays.free))
+
+        def advance() -> loop.Run:
+            return loop.advance(self.stepper(arrays, tolerance, budget), run, until)
+
         return tracing.undifferentiated(
-            lambda: loop.advance(self.stepper(arrays, tolerance, budget), run, until)
+            lambda: tracing.in_small_batches(advance, self.members_at_once)
         )
 
     def _result(self, arrays: Arrays, run: loop.Run) -> Result:

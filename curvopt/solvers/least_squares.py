@@ -115,6 +115,8 @@ class _Options(NamedTuple):
 
 class _Fit(driver.Program):
     name = "least_squares"
+    # LAPACK takes them in turn anyway, and their searches differ much in length.
+    members_at_once = 4
 
     def loss(self, free: Leaves, given: Leaves) -> tuple[jax.Array, Tree]:
         def cost(free: Leaves, given: Leaves) -> jax.Array:

@@ -84,7 +84,9 @@ def test_the_burgers_reference_solves_the_equation():
 @pytest.mark.slow
 def test_a_pinn_ends_far_more_accurate_than_with_lbfgsb(report):
     runner = Runner(
-        dataclasses.replace(pinns.poisson("p", (12, 12)), steps=1000), report, None
+        dataclasses.replace(pinns.poisson("p", (12, 12)).problem(), steps=1000),
+        report,
+        None,
     )
     ours, theirs = (
         runner.trial(s, 0, 0).held_out["test"]["error"]

@@ -39,7 +39,9 @@ def test_a_success_away_from_any_stationary_point_is_counted(report, monkeypatch
         return starts, np.ones(len(starts), bool), np.ones(len(starts), int)
 
     monkeypatch.setattr(calls, "by_scipy", idle)
-    solve.accuracy(report, "curves", [curves.generated("line", 6)], ["float32"])
+    solve.accuracy(
+        report, "curves", [curves.generated("line", 6)], solve.field(["float32"])
+    )
     table = rows(report.out / "curves.md")
     assert table["minimize, float32"][:3] == ["6", "6", "0"]
     assert table["SciPy BFGS"] == ["0", "6", "6", "1"]

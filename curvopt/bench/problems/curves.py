@@ -25,6 +25,7 @@ class Fits(NamedTuple):
       starts: Where each begins.
       answers: The minimum.
       scales: What each param's error is measured against.
+      deviations: The params' standard errors, where they are certified.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Fits(NamedTuple):
     starts: np.ndarray
     answers: np.ndarray
     scales: np.ndarray
+    deviations: np.ndarray | None = None
 
     def loss(self, params: jax.Array, data: tuple) -> jax.Array:
         """One fit's sum of squares."""
@@ -114,12 +116,18 @@ def nist(name: str, folders: Sequence[Path]) -> Fits:
     """One of NIST's sets, from its two starts."""
     lines = datasets.read(datasets.NIST[name], folders).decode().splitlines()
     rows = (line.split("=")[1] for line in lines if re.match(r"\s*b\d+ =", line))
-    *starts, answer, _ = np.loadtxt(rows).T
+    *starts, answer, deviations = np.loadtxt(rows).T
     observed, *inputs = np.loadtxt(lines[60:]).T
     data = np.squeeze(inputs), np.log(observed) if name == "Nelson" else observed, 1.0
     x, y, factor, answers = (np.stack([part] * 2) for part in (*data, answer))
     return Fits(
-        name, NIST[name], (x, y, factor), np.array(starts), answers, abs(answers)
+        name,
+        NIST[name],
+        (x, y, factor),
+        np.array(starts),
+        answers,
+        abs(answers),
+        deviations,
     )
 
 
@@ -163,14 +171,16 @@ _GENERATED: dict[str, tuple[Model, list, list, list]] = {
 GENERATED = tuple(_GENERATED)
 
 
-def generated(name: str, count: int, seed: int = 0, orders: float = 9) -> Fits:
+def generated(
+    name: str, count: int, seed: int = 0, orders: float = 9, points: int = 50
+) -> Fits:
     """Noisy data, with each param's unit within `orders` of magnitude of 1.
 
     Starts are within 30 % of the answer, or zero. The noise is orthogonal to the
     model's Jacobian, so that the true params are the exact minimum.
     """
     model, typical, powers, zeroable = _GENERATED[name]
-    rng, x = np.random.default_rng(seed), np.linspace(0.02, 1, 50)
+    rng, x = np.random.default_rng(seed), np.linspace(0.02, 1, points)
     answers = typical * rng.uniform(0.8, 1.2, (count, len(typical)))
     starts = answers * rng.uniform(0.7, 1.3, answers.shape)
     starts[::2, zeroable] = 0

@@ -69,7 +69,13 @@ def fit(
             if "regressions" in names:
                 regressions(report, chosen(convex.regressions()))
             if "pinns" in names:
-                timed(report, "pinns", chosen(pinns.problems()), LBFGSB_100, range(3))
+                timed(
+                    report,
+                    "pinns",
+                    chosen(p.problem() for p in pinns.standard()),
+                    LBFGSB_100,
+                    range(3),
+                )
         if large:
             large.append(convex.deblurring())
             timed(report, "large", chosen(large), OPTAX_LBFGS, [0])

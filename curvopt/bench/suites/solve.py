@@ -18,7 +18,7 @@ import curvopt
 from curvopt.bench.baselines import calls
 from curvopt.bench.problems import convex, curves, functions, shapes
 from curvopt.bench.racing import timing
-from curvopt.bench.racing.problem import Problem, fit_problem
+from curvopt.bench.racing.problem import Contestant, Problem, fit_problem
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
 from curvopt.bench.suites.fit import SOLVED
@@ -26,6 +26,8 @@ from curvopt.bench.suites.options import Data, Out
 from curvopt.core.trees import Tree
 
 Group = Literal["curves", "nist", "seconds", "compile"]
+# By label: a function of the fits, their starts and their data, and its dtype.
+Field = dict[str, tuple[Callable, str]]
 # The relative error of a param that is right.
 RIGHT = {"float64": 1e-6, "float32": 1e-3}
 # The share of a batch of fits that must be solved.
@@ -48,11 +50,9 @@ def solve(
     nist = [curves.nist(name, data) for name in curves.NIST] if "nist" in names else []
     with Report(out) as report:
         if "curves" in names:
-            each = math.ceil(fits / len(curves.GENERATED))
-            sets = [curves.generated(name, each, seed=2) for name in curves.GENERATED]
-            accuracy(report, "curves", sets, list(RIGHT))
+            accuracy(report, "curves", drawn(fits), field(list(RIGHT)))
         if nist:
-            accuracy(report, "nist", nist, ["float64"])
+            accuracy(report, "nist", nist, field(["float64"]))
         if "seconds" in names:
             with jax.enable_x64(True):
                 seconds(report, _timed_problems(fits))
@@ -60,14 +60,28 @@ def solve(
             compilation(report, "leaves-250")
 
 
-def accuracy(
-    report: Report, name: str, sets: Sequence[curves.Fits], dtypes: Sequence[str]
-) -> None:
-    """Reports the fits that are right, and the successes at no stationary point."""
-    field = {f"minimize, {dtype}": (_minimize, dtype) for dtype in dtypes} | {
-        solver.name: (functools.partial(calls.by_scipy, solver), "float64")
+def drawn(count: int) -> list[curves.Fits]:
+    """About so many generated fits, shared among the models."""
+    each = math.ceil(count / len(curves.GENERATED))
+    return [curves.generated(name, each, seed=2) for name in curves.GENERATED]
+
+
+def field(dtypes: Sequence[str]) -> Field:
+    """`minimize` in each of these, and SciPy's solvers."""
+    return {f"minimize, {dtype}": (_minimize, dtype) for dtype in dtypes} | {
+        solver.name: (functools.partial(_by_scipy, solver), "float64")
         for solver in calls.SCIPY
     }
+
+
+def accuracy(
+    report: Report,
+    name: str,
+    sets: Sequence[curves.Fits],
+    field: Field,
+    counted: str = "evaluations",
+) -> None:
+    """Reports the fits that are right, and the successes at no stationary point."""
     results = Results(
         report.out / f"{name}.json", fits=sum(len(s.starts) for s in sets)
     )
@@ -75,7 +89,7 @@ def accuracy(
     def outcomes(fits: curves.Fits, solver: Callable, dtype: str) -> list:
         with jax.enable_x64(dtype == "float64"):
             given = optax.tree.cast((fits.starts, fits.data), dtype)
-            found, success, evaluations = jax.device_get(solver(fits.loss, *given))
+            found, success, evaluations = jax.device_get(solver(fits, *given))
         right = fits.errors(found) < RIGHT[dtype]
         false = success & ~right
         false &= ~fits.stationary(found) if false.any() else False
@@ -94,7 +108,7 @@ def accuracy(
         ).T
         row = {"Solver": label, "Right": right.sum(), "Successes": success.sum()}
         row["False successes"] = false.sum()
-        rows.append(row | {"Median evaluations": f"{np.median(evaluations):.0f}"})
+        rows.append(row | {f"Median {counted}": f"{np.median(evaluations):.0f}"})
     report.table(name, f"{name}: {len(right):,} fits", rows)
 
 
@@ -143,8 +157,12 @@ def compilation(report: Report, tree: str) -> None:
     report.table("compile", f"{tree}: seconds to compile a step", rows)
 
 
-def _minimize(loss: Callable, starts: jax.Array, data: tuple) -> tuple:
-    one = jax.vmap(lambda start, data: curvopt.minimize(loss, start, args=(data,)))
+def _by_scipy(solver: Contestant, fits: curves.Fits, *given: Tree) -> tuple:
+    return calls.by_scipy(solver, fits.loss, *given)
+
+
+def _minimize(fits: curves.Fits, starts: jax.Array, data: tuple) -> tuple:
+    one = jax.vmap(lambda start, data: curvopt.minimize(fits.loss, start, args=(data,)))
     result = jax.jit(one)(starts, data)
     return result.params, result.success, result.evaluations
 

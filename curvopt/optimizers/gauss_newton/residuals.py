@@ -102,8 +102,9 @@ class _Kind:
             return jax.lax.map(column, jnp.arange(size), batch_size=_DIRECTIONS_AT_ONCE)
 
         if self._forward:
-            columns = on_basis(lambda v: jax.jvp(function, (x,), (v,))[1], x.size)
-            return columns.T, function(x)
+            # XLA would otherwise work out each sine and exponential for every column.
+            residuals, push = jax.lax.optimization_barrier(jax.linearize(function, x))
+            return on_basis(push, x.size).T, residuals
         residuals, pull = jax.vjp(function, x)
         return on_basis(lambda w: pull(w)[0], self.width), residuals
 

@@ -1,0 +1,131 @@
+"""Least-squares solvers as single calls, with exact Jacobians from JAX."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+from scipy import optimize
+
+import curvopt
+from curvopt.bench.errors import BenchError
+from curvopt.core.trees import Tree
+
+# Maps the params and one fit's data, or one point of it, to the residuals.
+Residuals = Callable[[Any, Tree], jax.Array]
+# The peers' usual tolerance, and one with which they go on to rounding, as ours does.
+USUAL, TIGHT = 1e-8, 1e-15
+_BUDGET = 10_000
+
+
+class Outcome(NamedTuple):
+    """The params, whether the solver reports success, and the Jacobians it took."""
+
+    params: Any
+    success: Any
+    jacobians: Any
+
+
+class Fitter(NamedTuple):
+    """A solver.
+
+    Attributes:
+      name: Its label.
+      make: From the residuals and a tolerance, a function of a start and data.
+      traceable: Whether that works under jit and vmap.
+    """
+
+    name: str
+    make: Callable[[Residuals, float], Callable[[Any, Tree], Outcome]]
+    traceable: bool = False
+
+    def for_each_row(self, residuals: Residuals, tolerance: float) -> Callable:
+        """A function of many starts and their data."""
+        solve = self.make(residuals, tolerance)
+        if self.traceable:
+            return jax.jit(jax.vmap(solve))
+
+        def in_turn(starts: np.ndarray, data: Tree) -> Outcome:
+            rows = zip(starts, zip(*data, strict=True), strict=True)
+            return Outcome(*map(np.array, zip(*(solve(*r) for r in rows), strict=True)))
+
+        return in_turn
+
+
+def _ours(residuals: Residuals, tolerance: float) -> Callable:
+    def solve(start: Any, data: Tree) -> Outcome:
+        by_point = all(np.ndim(column) == 1 for column in data)
+        given: dict = {"data": data} if by_point else {"args": (data,)}
+        found = curvopt.least_squares(residuals, start, **given)
+        return Outcome(found.params, found.success, found.jacobians)
+
+    return solve
+
+
+def _scipy(options: dict, residuals: Residuals, tolerance: float) -> Callable:
+    values, jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
+
+    def solve(start: Any, data: Tree) -> Outcome:
+        data = jax.device_put(data)
+        with np.errstate(all="ignore"):
+            found = optimize.least_squares(
+                lambda x: np.asarray(values(x, data)),
+                start,
+                lambda x: np.array(jacobian(x, data)),
+                **options | _tolerances(tolerance),
+            )
+        return Outcome(found.x, found.success, found.njev)
+
+    return solve
+
+
+def _optimistix(residuals: Residuals, tolerance: float) -> Callable:
+    # An absolute tolerance would end a fit in small units at once.
+    solver: Any = optimistix.LevenbergMarquardt(rtol=tolerance, atol=0.0)
+
+    def solve(start: Any, data: Tree) -> Outcome:
+        found = optimistix.least_squares(
+            residuals, solver, start, data, max_steps=_BUDGET, throw=False
+        )
+        success = found.result == optimistix.RESULTS.successful
+        return Outcome(found.value, success, found.state.num_accepted_steps)
+
+    return solve
+
+
+def _nlsq(residuals: Residuals, tolerance: float) -> Callable:
+    try:
+        import nlsq
+    except ModuleNotFoundError as error:
+        raise BenchError(
+            'NLSQ needs the `nlsq` extra. In a clone, run: pip install ".[nlsq]"'
+        ) from error
+    solver = nlsq.LeastSquares()
+
+    def function(x: jax.Array, *data: Any) -> jax.Array:
+        return jnp.asarray(residuals(x, data))
+
+    def solve(start: Any, data: Tree) -> Outcome:
+        found = solver.least_squares(
+            function, np.asarray(start), args=tuple(data), **_tolerances(tolerance)
+        )
+        return Outcome(found["x"], found["success"], found["njev"])
+
+    return solve
+
+
+def _tolerances(tolerance: float) -> dict[str, Any]:
+    return dict.fromkeys(("ftol", "xtol", "gtol"), tolerance) | {"max_nfev": _BUDGET}
+
+
+OURS = Fitter("least_squares", _ours, traceable=True)
+PEERS = (
+    Fitter("SciPy trf", functools.partial(_scipy, {})),
+    Fitter("SciPy trf, scaled", functools.partial(_scipy, {"x_scale": "jac"})),
+    Fitter("SciPy lm", functools.partial(_scipy, {"method": "lm"})),
+    Fitter("Optimistix LM", _optimistix, traceable=True),
+)
+NLSQ = Fitter("NLSQ", _nlsq)
