@@ -1,4 +1,4 @@
-"""`curvopt bench pinn`: `gauss_newton`'s error beside `quasi_newton`'s, in equal time."""
+"""`curvopt bench pinn`: the errors of `gauss_newton` and `quasi_newton`."""
 
 import functools
 import time

@@ -53,9 +53,9 @@ class Normal(_Stored):
         return mobility, _cholesky(mobility[:, None] * self._gram * mobility, damping)
 
     def solve(self, factor: Tree, reduced: jax.Array) -> jax.Array:
-        mobility, lower = factor
+        mobility, upper = factor
         slopes = mobility * (reduced @ self._jacobian)
-        return -mobility * cho_solve((lower, True), slopes)
+        return -mobility * cho_solve((upper.T, True), slopes)
 
 
 class Kernel(_Stored):
@@ -78,8 +78,8 @@ class Kernel(_Stored):
         return mobility, _cholesky(kernel, damping)
 
     def solve(self, factor: Tree, reduced: jax.Array) -> jax.Array:
-        mobility, lower = factor
-        weights = cho_solve((lower, True), reduced)
+        mobility, upper = factor
+        weights = cho_solve((upper.T, True), reduced)
         return -mobility * (mobility * (weights @ self._jacobian))
 
 
@@ -97,5 +97,6 @@ def _lower_gram(rows: jax.Array) -> jax.Array:
 
 
 def _cholesky(gram: jax.Array, damping: jax.Array) -> jax.Array:
+    """Transposed, since LAPACK reads by columns and a loop keeps arrays by rows."""
     damped = gram + damping * jnp.eye(len(gram), dtype=gram.dtype)
-    return jax.lax.linalg.cholesky(damped, symmetrize_input=False)
+    return jax.lax.linalg.cholesky(damped, symmetrize_input=False).T

@@ -44,7 +44,8 @@ class Chunk(NamedTuple):
 
     def linearized(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The Jacobian, of shape (shards, rows, params), and the residuals."""
-        return self._mapped(self.kind.linearized, x)
+        # Fused with whatever stores it, the Jacobian is made many times more slowly.
+        return jax.lax.optimization_barrier(self._mapped(self.kind.linearized, x))
 
     def _mapped(self, function: Callable, x: jax.Array) -> Any:
         def rows(found: jax.Array) -> jax.Array:
