@@ -7,9 +7,11 @@ nav:
   - index.md
   - install.md
   - minimize.md
+  - least-squares.md
   - compare.md
   - Optimizers:
       - quasi-newton.md
+      - gauss-newton.md
       - low-rank.md
       - kronecker.md
       - roc.md

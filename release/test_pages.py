@@ -16,7 +16,12 @@ from release.conftest import environment, run
 from tests.pages import PAGES, ROOT, blocks, code, read
 
 # `tests/` runs each section of these, and checks its result.
-RECIPES = "docs/recipes.md", "docs/quasi-newton.md", "docs/minimize.md"
+RECIPES = (
+    "docs/recipes.md",
+    "docs/quasi-newton.md",
+    "docs/minimize.md",
+    "docs/least-squares.md",
+)
 LINES = [line for page in PAGES for line in code(read(page), "sh").splitlines() if line]
 SIGNATURES = [
     signature

@@ -45,12 +45,14 @@ def taking_value(tx):
     return optax.with_extra_args_support(tx) if plain else tx
 
 
-def stepper(tx, gradient=bowl_grads, loss=bowl):
+def stepper(tx, gradient=bowl_grads, loss=bowl, **extra):
     """One training step, from (params, state) to (params, state)."""
     tx = taking_value(tx)
 
     def step(params, state):
-        updates, state = tx.update(gradient(params), state, params, value=loss(params))
+        updates, state = tx.update(
+            gradient(params), state, params, value=loss(params), **extra
+        )
         return optax.apply_updates(params, updates), state
 
     return step

@@ -1,8 +1,11 @@
 """The optimizers under contract. A new one joins with one line in `OPTIMIZERS`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import jax
+import jax.numpy as jnp
 import optax
 import pytest
 
@@ -18,6 +21,7 @@ class Optimizer:
         "whole" (it refuses hand-split params), "copies" (it needs temporaries),
         "factors" (it takes matrix products of its leaves),
         "search" (it has no rate, ε or decay, and wants the full batch),
+        "residuals" (it reads those, and not the gradients),
         "dense" (it is for small problems) and
         "slow" (it compiles for long, or is a variant of another, so only CI runs it).
     """
@@ -46,7 +50,7 @@ class Optimizer:
 
 def needs_a_rate(optimizer):
     if "search" in optimizer.traits:
-        pytest.skip("quasi_newton has no rate, ε or decay")
+        pytest.skip("it has no rate, ε or decay")
 
 
 def tracked(learning_rate, b2=0.999, eps=1e-8, weight_decay=0.0, axis_name=None):
@@ -55,6 +59,27 @@ def tracked(learning_rate, b2=0.999, eps=1e-8, weight_decay=0.0, axis_name=None)
         curvopt.track_curvature(axis_name=axis_name),
         curvopt.angulargrad(learning_rate, b2=b2, eps=eps, weight_decay=weight_decay),
     )
+
+
+def needs_gradients(optimizer):
+    if "residuals" in optimizer.traits:
+        pytest.skip("gauss_newton does not read the gradients")
+
+
+def bowl_residuals(params):
+    """They vanish at the bottom of the bowl."""
+    shifts = [
+        x.astype(jnp.promote_types(x.dtype, "float32")) - 1
+        for x in jax.tree.leaves(params)
+    ]
+    return [jnp.where(jnp.isfinite(d), d + jnp.arcsinh(d.real) / 2, 0) for d in shifts]
+
+
+def fitting(tolerance=0.0):
+    """gauss_newton, on the bowl's residuals unless it is given others."""
+    tx = curvopt.gauss_newton(tolerance=tolerance)
+    update = functools.partial(tx.update, residual_fn=bowl_residuals)
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 OPTIMIZERS = {
@@ -87,5 +112,8 @@ OPTIMIZERS = {
         None,
         {"model": "limited", "memory": 8},
         "norms copies search slow",
+    ),
+    "gauss_newton": Optimizer(
+        fitting, None, traits="whole copies search residuals dense slow"
     ),
 }

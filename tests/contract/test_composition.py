@@ -16,21 +16,24 @@ close = chex.assert_trees_all_close
 
 def parabola(point):
     target = jnp.array([1.0, -1, 1]), jnp.array([[3.0, -2], [1, 4]])
-    return optax.tree.norm(optax.tree.sub(point, target), squared=True)
+    return optax.tree.sub(point, target)
 
 
 def valley(point):
-    return (1 - point[0]) ** 2 + 100 * (point[1] - point[0] ** 2) ** 2
+    return 1 - point[0], 10 * (point[1] - point[0] ** 2)
 
 
 @pytest.mark.parametrize(
-    ("loss", "start"),
+    ("residuals", "start"),
     [(parabola, ([-1.0, 10, 1], [[0.0, 0], [0, 0]])), (valley, (0.0, 0.0))],
     ids=["parabola", "rosenbrock"],
 )
-def test_converges_as_optax_requires_of_its_own(optimizer, loss, start):
+def test_converges_as_optax_requires_of_its_own(optimizer, residuals, start):
+    def loss(point):
+        return optax.tree.norm(residuals(point), squared=True)
+
     tx, start = optimizer(), tuple(map(jnp.array, start))
-    step = stepper(tx, jax.grad(loss), loss)
+    step = stepper(tx, jax.grad(loss), loss, residual_fn=residuals)
     end, _ = jax.lax.fori_loop(
         0, 30_000, lambda _, c: step(*c), (start, tx.init(start))
     )

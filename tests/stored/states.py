@@ -64,6 +64,7 @@ CASES = {
     "quasi_newton-dense": (curvopt.quasi_newton(memory=2), small),
     "quasi_newton-limited": (curvopt.quasi_newton(model="limited"), small),
     "quasi_newton-partitioned": (curvopt.quasi_newton(), partitioned),
+    "gauss_newton": (curvopt.gauss_newton(), small),
     "wrapped": (wrapped(), small),
 }
 
@@ -71,6 +72,10 @@ CASES = {
 def loss(params):
     squares = [jnp.abs(leaf - 1) ** 2 for leaf in jax.tree.leaves(params)]
     return sum(jnp.sum(s / 4 + 1.5 * jnp.sqrt(1 + s)) for s in squares)
+
+
+def residuals(params):
+    return jax.tree.map(lambda x: jnp.sinh(4 * (x - 1)), params)
 
 
 def fresh(name):
@@ -83,7 +88,9 @@ def resumed(name, checkpoint, steps):
     def step(params, state):
         value, grads = jax.value_and_grad(loss)(params)
         grads = optax.tree.conj(grads)
-        updates, state = CASES[name][0].update(grads, state, params, value=value)
+        updates, state = CASES[name][0].update(
+            grads, state, params, value=value, residual_fn=residuals
+        )
         return {"params": optax.apply_updates(params, updates), "state": state}
 
     for _ in range(steps):

@@ -43,7 +43,7 @@ def test_both_releases_are_pinned():
 def test_pickles_hold_every_class_of_state(release, pickled):
     found = set()
     jax.tree.leaves(pickled, is_leaf=lambda node: found.add(type(node)))
-    later = set() if release <= "0.2.0" else {"ScaleByLowRankState"}
+    later = set() if release <= "0.2.0" else {"ScaleByLowRankState", "GaussNewtonState"}
     assert {
         kind.__name__ for kind in found if "curvopt" in kind.__module__
     } == later | {

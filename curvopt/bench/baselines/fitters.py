@@ -1,6 +1,7 @@
 """Least-squares solvers as single calls, with exact Jacobians from JAX."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,12 +84,13 @@ def _scipy(options: dict, residuals: Residuals, tolerance: float) -> Callable:
 
 
 def _optimistix(residuals: Residuals, tolerance: float) -> Callable:
-    # An absolute tolerance would end a fit in small units at once.
-    solver: Any = optimistix.LevenbergMarquardt(rtol=tolerance, atol=0.0)
+    solver: Any = optimistix.LevenbergMarquardt(rtol=tolerance, atol=tolerance)
+    # Its own default, or enough for NIST's longest runs.
+    steps = 256 if tolerance == USUAL else 2000
 
     def solve(start: Any, data: Tree) -> Outcome:
         found = optimistix.least_squares(
-            residuals, solver, start, data, max_steps=_BUDGET, throw=False
+            residuals, solver, start, data, max_steps=steps, throw=False
         )
         success = found.result == optimistix.RESULTS.successful
         return Outcome(found.value, success, found.state.num_accepted_steps)
@@ -104,13 +106,27 @@ def _nlsq(residuals: Residuals, tolerance: float) -> Callable:
             'NLSQ needs the `nlsq` extra. In a clone, run: pip install ".[nlsq]"'
         ) from error
     solver = nlsq.LeastSquares()
+    logging.disable(logging.WARNING)  # It logs every iteration.
 
-    def function(x: jax.Array, *data: Any) -> jax.Array:
-        return jnp.asarray(residuals(x, data))
+    # It keeps its compiled code only for a model of one array, `xdata`.
+    @functools.cache
+    def model(rows: tuple[int, ...]) -> Callable:
+        def of_xdata(xdata: jax.Array, *params: jax.Array) -> jax.Array:
+            data = tuple(map(jnp.squeeze, jnp.split(xdata, np.cumsum(rows[:-1]))))
+            return residuals(jnp.stack(params), data)
+
+        return of_xdata
 
     def solve(start: Any, data: Tree) -> Outcome:
+        zeros = np.zeros_like(data[1])
+        blocks = [np.atleast_2d(column + zeros) for column in data]
         found = solver.least_squares(
-            function, np.asarray(start), args=tuple(data), **_tolerances(tolerance)
+            model(tuple(map(len, blocks))),
+            np.asarray(start),
+            xdata=jnp.asarray(np.concatenate(blocks)),
+            ydata=jnp.asarray(zeros),
+            data_mask=jnp.ones(zeros.shape, bool),
+            **_tolerances(tolerance),
         )
         return Outcome(found["x"], found["success"], found["njev"])
 

@@ -88,15 +88,23 @@ class MatrixFree(Model):
 
         def visit(carry: tuple, chunk: Chunk) -> tuple:
             sketch, first, key = carry
-            r, pull = jax.vjp(chunk.residuals, x)
-            count = min(math.ceil(rows * r.size / size), rows)
+            own = chunk.kind.shards * chunk.length * chunk.kind.width
+            count = min(math.ceil(rows * own / size), rows)
+            # A row sums over few points, so the whole sketch costs about one gradient.
+            length = math.ceil(chunk.length / count)
+            starts = jnp.arange(count) * chunk.length // count
+            repeats = count * length / chunk.length
             keys = jax.random.split(key, count + 1)
 
-            def row(key: jax.Array) -> jax.Array:
+            def row(start_and_key: tuple) -> jax.Array:
+                start, key = start_and_key
+                r, pull = jax.vjp(chunk.part(start, length).residuals, x)
                 signs = jax.random.rademacher(key, r.shape, r.dtype)
-                return pull(signs / (self.unit * math.sqrt(count)))[0]
+                return pull(signs / (self.unit * math.sqrt(repeats)))[0]
 
-            found = jax.lax.map(row, keys[1:], batch_size=min(count, _ROWS_AT_ONCE))
+            found = jax.lax.map(
+                row, (starts, keys[1:]), batch_size=min(count, _ROWS_AT_ONCE)
+            )
             places = (first + jnp.arange(count, dtype=jnp.int32)) % rows
             return sketch.at[places].add(found), (first + count) % rows, keys[0]
 

@@ -47,6 +47,19 @@ class Chunk(NamedTuple):
         # Fused with whatever stores it, the Jacobian is made many times more slowly.
         return jax.lax.optimization_barrier(self._mapped(self.kind.linearized, x))
 
+    @property
+    def length(self) -> int:
+        """The points of each shard."""
+        return next((x.shape[1] for x in jax.tree.leaves(self.points)), 1)
+
+    def part(self, start: jax.Array, length: int) -> "Chunk":
+        """So many of each shard's points."""
+        cut = functools.partial(
+            jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=length
+        )
+        points = jax.tree.map(functools.partial(cut, axis=1), self.points)
+        return Chunk(self.kind, points, jax.tree.map(cut, self.fresh))
+
     def _mapped(self, function: Callable, x: jax.Array) -> Any:
         def rows(found: jax.Array) -> jax.Array:
             if self.fresh is not None:
@@ -111,19 +124,17 @@ class _Kind:
 
     def scan(self, visit: Callable, carry: Tree) -> tuple[Tree, Tree]:
         """As `jax.lax.scan`, over the chunks."""
-        size = math.ceil(self._length / self.chunks)
+        size, shape = math.ceil(self._length / self.chunks), (self.shards, self._length)
+        points = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), self.data)
+        whole = Chunk(self, points, None)
 
         def visit_one(carry: Tree, index: Any) -> tuple[Tree, Tree]:
             # The last chunk overlaps the one before, so that nothing need be padded.
             start = jnp.minimum(index * size, self._length - size)
 
-            def cut(column: jax.Array) -> jax.Array:
-                column = column.reshape(self.shards, self._length, *column.shape[1:])
-                return jax.lax.dynamic_slice_in_dim(column, start, size, 1)
-
             overlaps = self._length % size
             fresh = start + jnp.arange(size) >= index * size if overlaps else None
-            return visit(carry, Chunk(self, jax.tree.map(cut, self.data), fresh))
+            return visit(carry, whole.part(start, size)._replace(fresh=fresh))
 
         if self.chunks > 1:
             return jax.lax.scan(
