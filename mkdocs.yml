@@ -8,6 +8,7 @@ nav:
   - install.md
   - minimize.md
   - least-squares.md
+  - pytorch.md
   - compare.md
   - Optimizers:
       - quasi-newton.md

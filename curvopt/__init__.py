@@ -28,6 +28,7 @@ from curvopt.solvers.result import Result, Status
 
 if TYPE_CHECKING:
     from curvopt import bench as bench
+    from curvopt import torch as torch
 
 __version__ = "0.2.0"
 __all__ = [
@@ -60,7 +61,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Loads `curvopt.bench` on first use."""
-    if name == "bench":
-        return importlib.import_module("curvopt.bench")
+    """Loads `curvopt.bench` or `curvopt.torch` on first use."""
+    if name in ("bench", "torch"):
+        return importlib.import_module(f"curvopt.{name}")
     raise AttributeError(f"module 'curvopt' has no attribute {name!r}")

@@ -62,7 +62,7 @@ def test_the_api_page_has_every_public_name():
     shown = {
         path.rpartition(".")[2] for path in re.findall("::: (.*)", read("docs/api.md"))
     }
-    assert shown == {*curvopt.__all__, *curvopt.bench.__all__}
+    assert shown == {*curvopt.__all__, *curvopt.bench.__all__, *curvopt.torch.__all__}
 
 
 @pytest.mark.parametrize("line", [x for x in LINES if x.startswith("curvopt ")])
@@ -80,7 +80,10 @@ def test_the_other_commands_run_in_a_fresh_clone(tmp_path):
     for line in LINES:
         if line.startswith("curvopt ") or line.endswith("/pytest") or line in in_ci:
             continue
-        if extra := re.fullmatch(r'pip install \. "jax\[(\w+)\]"', line):
+        if extra := re.fullmatch(r'pip install "\.\[(torch[\w-]*)\]"', line):
+            # `.ci/run` has installed it, and a second copy would take gigabytes.
+            assert extra[1] in metadata.metadata("curvopt-jax").get_all("Provides-Extra")
+        elif extra := re.fullmatch(r'pip install \. "jax\[(\w+)\]"', line):
             # These would fetch gigabytes of drivers, for hardware that CI lacks.
             assert extra[1] in metadata.metadata("jax").get_all("Provides-Extra")
         else:

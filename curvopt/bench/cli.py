@@ -28,6 +28,7 @@ _BENCHMARKS = (
     "solve",
     "squares",
     "pinn",
+    "torch",
     "sketch",
     "scaling",
 )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from curvopt.core import checks, sharding
-from curvopt.core.trees import Tree, per_leaf
+from curvopt.core.trees import Tree, arrays_per_leaf, per_leaf
 
 
 class MatrixShape(NamedTuple):
@@ -17,6 +17,8 @@ class MatrixShape(NamedTuple):
     matrices: int
     rows: int
     columns: int
+    # Whether the columns' axes come before the rows' in the leaf.
+    transposed: bool = False
 
 
 def matrix_shapes(params: Tree, stacked: Any) -> list[MatrixShape]:
@@ -26,6 +28,20 @@ def matrix_shapes(params: Tree, stacked: Any) -> list[MatrixShape]:
     return [
         _matrix_shape(leaf.shape, leaf.dtype, count)
         for leaf, count in zip(leaves, counts, strict=True)
+    ]
+
+
+def transposed_where(
+    shapes: list[MatrixShape], params: Tree, transposed: Any
+) -> list[MatrixShape]:
+    """With rows and columns exchanged in the leaves that the user's prefix marks."""
+    if transposed is False:
+        return shapes
+    prefix = transposed(params) if checks.is_function(transposed) else transposed
+    marks = arrays_per_leaf("transposed", prefix, params, False)
+    return [
+        MatrixShape(s.matrices, s.columns, s.rows, True) if mark and s.rows > 1 else s
+        for s, mark in zip(shapes, marks, strict=True)
     ]
 
 

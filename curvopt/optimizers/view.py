@@ -96,3 +96,18 @@ class View(NamedTuple):
 
     def _thin(self, x: jax.Array, *shape: int) -> jax.Array:
         return gathered(x).reshape(self.shape.matrices, *shape)
+
+
+class TransposedView:
+    """The `View` of the transposes of a leaf's matrices, which are never formed."""
+
+    def __init__(self, x: jax.Array, shape: MatrixShape) -> None:
+        stored = View.of(x, MatrixShape(shape.matrices, shape.columns, shape.rows))
+        self.shape, self._stored, self.by_matrix = shape, stored, stored.by_matrix
+        self.times, self.transposed_times = stored.transposed_times, stored.times
+        self.row_sums, self.column_sums = stored.column_sums, stored.row_sums
+        self.by_row, self.by_column = stored.by_column, stored.by_row
+
+    def outer(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """L Rᵀ, in the leaf's shape."""
+        return self._stored.outer(right, left)

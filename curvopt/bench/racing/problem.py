@@ -37,6 +37,7 @@ class Problem:
       is_fit: Whether `steps` counts evaluations on all of `train`, a line search's
         too. A fit is judged by its lowest loss.
       bounds: A fit's (lower, upper), if it has any.
+      traceable: Whether `metrics` works under jit, as it does unless it is PyTorch's.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Problem:
     tolerance: float | None = None
     is_fit: bool = False
     bounds: tuple | None = None
+    traceable: bool = True
 
     def loss(self, params: Tree, batch: Any) -> jax.Array:
         """The metric that is minimised."""

@@ -36,7 +36,9 @@ class Runner:
         self.parameters = int(optax.tree.size(problem.init(0)))
         self.loop = functools.cache(lambda c: (c.loop or trainer)(problem, c))
         self.untrained = functools.cache(self._untrained)
-        self._metrics = jax.jit(problem.metrics)
+        self._metrics = (
+            jax.jit(problem.metrics) if problem.traceable else problem.metrics
+        )
         self.open(out)
 
     def open(self, out: Path | None, **options: Any) -> None:

@@ -58,9 +58,16 @@ class Standing:
 
 
 def measure(
-    runner: Runner, field: Sequence[Contestant], search: Search, seeds: Sequence[int]
+    runner: Runner,
+    field: Sequence[Contestant],
+    search: Search,
+    seeds: Sequence[int],
+    rounds: int = 7,
 ) -> list[Standing]:
-    """Tunes and races the field. The first that does not diverge is the baseline."""
+    """Tunes and races the field. The first that does not diverge is the baseline.
+
+    The step time is the median of so many `rounds`.
+    """
     problem, length, found = runner.problem, runner.problem.steps, []
     rates: dict[Contestant, float] = {}
     targets: dict[int, float] = {}
@@ -82,7 +89,7 @@ def measure(
         steps = [steps_needed(tuned, seed) if targets else math.inf for seed in seeds]
         figures = entry.rate and rate, bracketed, trials, steps
         found.append(Standing(entry.name, *figures, math.nan, chosen))
-    seconds = runner.step_seconds(rates, rounds=7).values()
+    seconds = runner.step_seconds(rates, rounds).values()
     return [
         dataclasses.replace(standing, step_seconds=each)
         for standing, each in zip(found, seconds, strict=True)

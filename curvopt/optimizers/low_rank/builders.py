@@ -9,7 +9,7 @@ from curvopt.core import assembly, checks
 from curvopt.core.trees import Tree
 from curvopt.optimizers.low_rank import state as states
 from curvopt.optimizers.low_rank.state import ScaleByLowRankState
-from curvopt.optimizers.matrices import matrix_shapes
+from curvopt.optimizers.matrices import MatrixShape, matrix_shapes, transposed_where
 
 
 def scale_by_low_rank(
@@ -19,6 +19,7 @@ def scale_by_low_rank(
     b2: ArrayLike = 0.93,
     eps: ArrayLike = 1e-8,
     stacked: Any = None,
+    transposed: Any = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Preconditions gradients as `low_rank` does, and does not negate them.
 
@@ -45,12 +46,14 @@ def scale_by_low_rank(
     checks.check_non_negative(eps=eps)
     checks.check_count("rank", rank, least=1)
 
+    def shapes(tree: Tree) -> tuple[MatrixShape, ...]:
+        return tuple(transposed_where(matrix_shapes(tree, stacked), tree, transposed))
+
     def init(params: Tree) -> ScaleByLowRankState:
-        return states.init(params, matrix_shapes(params, stacked), int(rank))
+        return states.init(params, shapes(params), int(rank))
 
     def update(grads: Tree, state: ScaleByLowRankState, params: Tree) -> Any:
-        shapes = tuple(matrix_shapes(grads, stacked))
-        return states.update(grads, state, (b1, b2, eps), shapes, int(rank))
+        return states.update(grads, state, (b1, b2, eps), shapes(grads), int(rank))
 
     return assembly.transformation(init, update)
 
@@ -63,6 +66,7 @@ def low_rank(
     b2: ArrayLike = 0.93,
     eps: ArrayLike = 1e-8,
     stacked: Any = None,
+    transposed: Any = False,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     mask: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -84,6 +88,9 @@ def low_rank(
       stacked: How many leading axes hold separate layers, as under `nn.scan`: a
         number, a tree prefix of numbers, or a function of the params that returns
         one. By default none do.
+      transposed: Which leaves are (outputs, inputs), as in PyTorch and Equinox, and
+        should train as their transposes would: a boolean, a tree prefix of them, or
+        a function of the params that returns one.
       weight_decay: A scalar or a schedule, decoupled as in `optax.adamw`. To keep a
         recipe's decay at this higher rate, keep the product of the two.
       mask: Which leaves decay: a tree prefix of booleans, or a function of the
@@ -100,7 +107,9 @@ def low_rank(
     """
     checks.check_rates(learning_rate=learning_rate, weight_decay=weight_decay)
     return assembly.chain(
-        scale_by_low_rank(rank=rank, b1=b1, b2=b2, eps=eps, stacked=stacked),
+        scale_by_low_rank(
+            rank=rank, b1=b1, b2=b2, eps=eps, stacked=stacked, transposed=transposed
+        ),
         assembly.add_decayed_weights(weight_decay, mask),
         optax.scale_by_learning_rate(assembly.as_schedule(learning_rate)),
     )

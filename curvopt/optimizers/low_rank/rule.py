@@ -24,7 +24,7 @@ from curvopt.optimizers import spikes
 from curvopt.optimizers.low_rank import subspaces
 from curvopt.optimizers.low_rank.subspaces import Sample, Subspaces
 from curvopt.optimizers.matrices import MatrixShape, as_leaf, as_real, product
-from curvopt.optimizers.view import View
+from curvopt.optimizers.view import TransposedView, View
 
 # ν. Nesterov's is 1 − b1, but tracking the subspaces needs more of the new gradient.
 _GRADIENT_SHARE = 0.3
@@ -95,7 +95,7 @@ def matrix_update(
 ) -> Step:
     """One step for a leaf, or for a stack of like ones."""
     g = as_real(grads.astype(mu.dtype))
-    view = View.of(g, shape)
+    view = TransposedView(g, shape) if shape.transposed else View.of(g, shape)
     rows, columns, norm = jnp.split(nu, [shape.rows, shape.rows + shape.columns], 1)
 
     grad_squares = jax.lax.stop_gradient(view.row_sums(g**2))
@@ -140,7 +140,7 @@ def _momentum(
 
 
 def _whitened(
-    view: View, n: jax.Array, bases: jax.Array, damping: jax.Array
+    view: View | TransposedView, n: jax.Array, bases: jax.Array, damping: jax.Array
 ) -> tuple[jax.Array, list[jax.Array]]:
     """L N R, and for each side its X Xᵀ U: N R² Nᵀ U, and Nᵀ L² N V."""
     u, v = subspaces.sides(bases, view.shape)

@@ -130,7 +130,6 @@ def roc(
     checks.check_rates(learning_rate=learning_rate, weight_decay=weight_decay)
     checks.check_decays(momentum=momentum)
     checks.check_option("nesterov", nesterov, (False, True))
-    rate = assembly.as_schedule(learning_rate)
     return assembly.chain(
         scale_by_roc(
             s_min,
@@ -140,8 +139,22 @@ def roc(
             history=history,
             axis_name=axis_name,
         ),
+        *with_momentum(learning_rate, momentum, nesterov, weight_decay, mask),
+    )
+
+
+def with_momentum(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: ArrayLike,
+    nesterov: bool,
+    weight_decay: optax.ScalarOrSchedule,
+    mask: Any = None,
+) -> list[optax.GradientTransformation]:
+    """The parts of `roc` that follow S g."""
+    rate = assembly.as_schedule(learning_rate)
+    return [
         # From here on the updates are −α S g, so the trace holds −v.
         optax.scale_by_learning_rate(rate),
         assembly.trace(momentum, nesterov),
         assembly.add_decayed_weights(weight_decay, mask, factor=lambda t: -rate(t)),
-    )
+    ]

@@ -1,6 +1,7 @@
 """The published radius, a ratio of norms, over the whole tree or each leaf."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -64,22 +65,11 @@ def update(
 ) -> tuple[Tree, ScaleByRocState]:
     """S g, and the next state."""
     s_min, s_max, eps = cast_all(hyperparameters, state.radius.dtype)
-    current, previous = Point(params, grads), Point(state.prev_params, state.prev_grads)
-    if sketched:
-        _check_not_split(params, axes)
-        current = sketch.sketch(current)
-    history = "the state (as sketches)" if sketched else "the state"
-    checks.check_same_tree(current.grads, previous.grads, history)
-
-    (squared_param_change, squared_grad_change), tokens = inner_products(
-        (("Δθ", "Δθ"), ("Δg", "Δg")), current, previous, axes, per_leaf
-    )
-    radius = rule.radius(squared_param_change, squared_grad_change, eps)
+    changes, recording = measure(grads, state, params, axes, per_leaf, sketched)
+    radius = rule.radius(*changes, eps)
     radius = jnp.where(state.count > 0, radius, 0)
     scale = rule.step_scale(radius, s_min, s_max)
-    updates = _scaled_gradients(grads, scale)
-
-    recorded, updates = record(current, previous, tokens, updates)
+    recorded, updates = recording(scaled_gradients(grads, scale))
     count = optax.safe_increment(state.count)
     return updates, ScaleByRocState(
         count=count,
@@ -92,7 +82,28 @@ def update(
     )
 
 
-def _scaled_gradients(grads: Tree, scale: jax.Array) -> Tree:
+def measure(
+    grads: Tree,
+    state: Any,
+    params: Tree,
+    axes: norms.LeafAxes,
+    per_leaf: bool,
+    sketched: bool,
+) -> tuple[tuple[jax.Array, jax.Array], Callable[[Tree], tuple[Point, Tree]]]:
+    """‖Δθ‖² and ‖Δg‖², and `history.record` for this point, to be given the updates."""
+    current, previous = Point(params, grads), Point(state.prev_params, state.prev_grads)
+    if sketched:
+        _check_not_split(params, axes)
+        current = sketch.sketch(current)
+    history = "the state (as sketches)" if sketched else "the state"
+    checks.check_same_tree(current.grads, previous.grads, history)
+    (of_params, of_grads), tokens = inner_products(
+        (("Δθ", "Δθ"), ("Δg", "Δg")), current, previous, axes, per_leaf
+    )
+    return (of_params, of_grads), functools.partial(record, current, previous, tokens)
+
+
+def scaled_gradients(grads: Tree, scale: jax.Array) -> Tree:
     """`scale` is one for all leaves, or a vector of one for each."""
     leaves = jax.tree.leaves(grads)
     scales = scale if scale.ndim else [scale] * len(leaves)

@@ -1,0 +1,1 @@
+"""The PyTorch benchmarks. They need the `torch-bench` extra."""
