@@ -82,7 +82,9 @@ def test_the_other_commands_run_in_a_fresh_clone(tmp_path):
             continue
         if extra := re.fullmatch(r'pip install "\.\[(torch[\w-]*)\]"', line):
             # `.ci/run` has installed it, and a second copy would take gigabytes.
-            assert extra[1] in metadata.metadata("curvopt-jax").get_all("Provides-Extra")
+            assert extra[1] in metadata.metadata("curvopt-jax").get_all(
+                "Provides-Extra"
+            )
         elif extra := re.fullmatch(r'pip install \. "jax\[(\w+)\]"', line):
             # These would fetch gigabytes of drivers, for hardware that CI lacks.
             assert extra[1] in metadata.metadata("jax").get_all("Provides-Extra")

@@ -66,10 +66,13 @@ class LowRank(PerTensor):
 
     def _layouts(self, params: list[torch.Tensor], group: Group) -> list[Layout]:
         """The rule reads a matrix either way round, which spares two slow copies."""
-        flipped = Layout((0, 1), (("transposed", True),))
-        return [
-            flipped if x.axes == (1, 0) else x for x in super()._layouts(params, group)
-        ]
+
+        def cheapest(param: torch.Tensor, layout: Layout) -> Layout:
+            if [axis for axis in layout.axes if param.shape[axis] > 1] != [1, 0]:
+                return layout
+            return Layout(tuple(range(param.ndim)), (("transposed", True),))
+
+        return list(map(cheapest, params, super()._layouts(params, group)))
 
 
 class Kronecker(PerTensor):

@@ -17,7 +17,7 @@ from curvopt.torch.joint import Joint
 
 Group = dict[str, Any]
 # Updates are added, and so freed, once this many bytes of them are under way.
-_MOST_PENDING = 2**26
+_MOST_PENDING = 2**25
 
 
 class Optimizer(Bridged):
@@ -135,9 +135,12 @@ class Optimizer(Bridged):
 
 def _add(pending: list[Pending]) -> None:
     """Applies the updates, and empties the list."""
-    if pairs := [pair for started in pending for pair in started.pairs()]:
-        torch._foreach_add_(*map(list, zip(*pairs, strict=True)))
-        tensors.finish_reading(started.params[0].device for started in pending)
+    for started in pending:
+        tensors.add(*map(list, zip(*started.pairs(), strict=True)))
+    tensors.finish_reading(started.params[0].device for started in pending)
+    for started in pending:
+        for update in started.updates:
+            update.delete()  # JAX would keep the last ones until its next call.
     pending.clear()
 
 

@@ -73,6 +73,18 @@ def to_torch(array: jax.Array) -> torch.Tensor:
     return torch.from_dlpack(array)
 
 
+def add(params: list[torch.Tensor], updates: list[torch.Tensor]) -> None:
+    """In place."""
+    first = params[0]
+    if len(params) > 1 or not first.is_cpu or first.element_size() < 4:
+        torch._foreach_add_(params, updates)
+        return
+    # PyTorch's threads would spin on, and take the cores from JAX's next update.
+    view = first.detach().numpy()
+    view += updates[0].numpy()
+    torch.autograd.graph.increment_version(first)
+
+
 def finish_reading(devices: Iterable[torch.device]) -> None:
     """Call before views of JAX's arrays are dropped, since it reuses the memory."""
     for device in set(devices):

@@ -36,9 +36,21 @@ def test_every_part_is_a_valid_command_and_the_contract_is_covered(mode, tmp_pat
     commands = {
         cli.app.parse_args(x, exit_on_error=False)[0].__name__ for x in benchmarks
     }
-    assert commands == {"step", "train", "sizes", "fit", "solve", "squares", "pinn", "torch"}
+    assert commands == {
+        "step",
+        "train",
+        "sizes",
+        "fit",
+        "solve",
+        "squares",
+        "pinn",
+        "torch",
+    }
     files = {
-        ROOT / word for call in calls for word in call if word.startswith("tests/contract")
+        ROOT / word
+        for call in calls
+        for word in call
+        if word.startswith("tests/contract")
     }
     assert files == set(ROOT.glob("tests/contract/test_*.py"))
     assert {path.parent.name for path in tmp_path.glob("t/*/log.txt")} == set(parts)

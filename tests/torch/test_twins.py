@@ -34,7 +34,7 @@ TWINS = {
 def layers():
     """Each tensor, and the order of its axes in Flax."""
     dense, twin, convolution = nn.Linear(7, 5), nn.Linear(7, 5), nn.Conv2d(3, 4, (2, 3))
-    table, square = nn.Embedding(9, 6), nn.Linear(6, 6)
+    table, square = nn.Embedding(9, 6), nn.Conv1d(6, 6, 1)
     convolution.to(memory_format=torch.channels_last)
     model = nn.ModuleList([dense, twin, convolution, table, square]).double()
     axes = {p: tuple(range(p.ndim))[::-1] for p in model.parameters()}

@@ -128,7 +128,7 @@ def seconds(report: Report, field: list[Fitter], count: int) -> None:
         ):
             missed = f" ({right:.1%} right)" * (right < solve.MOST)
             rows.setdefault(label, {"Solver": label})[name] = (
-                f"{1e3 * time:,.4g}{missed}"
+                f"{1e3 * time:,.{2 * (time < 0.1)}f}{missed}"
             )
     report.table("seconds", "Milliseconds, after compilation", list(rows.values()))
 
@@ -144,9 +144,10 @@ def _digits(errors: Any) -> np.ndarray:
 
 def _timed(field: list[Fitter], fits: curves.Fits, row: int | None) -> list:
     """Each solver's seconds and share of right fits, for one row or for all."""
+    model = fits.model
 
     def residuals(params: jax.Array, data: tuple) -> jax.Array:
-        return fits.model(params, data[0]) - data[1]
+        return model(params, data[0]) - data[1]
 
     calls, rows = {}, {}
     for fitter in field:

@@ -104,11 +104,29 @@ def _adamw(
     return [torch.optim.AdamW(params, **options, fused=True)]
 
 
+class _WithoutBfloat16(torch.overrides.TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.bfloat16:
+            return args[0].clone()
+        return func(*args, **kwargs or {})
+
+
+class _CpuMuon(torch.optim.Muon):
+    """In float32. Without bfloat16 hardware, its own cast is tens of times slower."""
+
+    def step(self, closure: Any = None) -> Any:
+        with _WithoutBfloat16():
+            return super().step(closure)
+
+
 def _muon(params: list, rate: float) -> Optimizers:
     """Its authors advise it for hidden matrices, and AdamW for all else."""
     hidden = [(name, p) for name, p in params if p.ndim == 2 and ".h." in name]
     rest = [(name, p) for name, p in params if name not in dict(hidden)]
-    muon = torch.optim.Muon(hidden, rate, 0.1, adjust_lr_fn="match_rms_adamw")
+    kind = _CpuMuon if hidden[0][1].is_cpu else torch.optim.Muon
+    muon = kind(hidden, rate, 0.1, adjust_lr_fn="match_rms_adamw")
     return [muon, *_adamw(rest, rate)]
 
 

@@ -15,7 +15,7 @@ from curvopt.core.trees import Tree
 from curvopt.optimizers.bounds import Bounds, check_form, per_param
 from curvopt.optimizers.gauss_newton import objective, step
 from curvopt.optimizers.gauss_newton.losses import Loss
-from curvopt.optimizers.gauss_newton.search import FIRST_DAMPING
+from curvopt.optimizers.gauss_newton.search import FIRST_DAMPING, NOT_HIDDEN
 from curvopt.optimizers.gauss_newton.solvers import Solver
 from curvopt.optimizers.gauss_newton.state import GaussNewtonState
 
@@ -87,7 +87,7 @@ def gauss_newton(
             residual_norm=scalar(jnp.inf),
             grad_norm=scalar(jnp.inf),
             cosine=scalar(1),
-            hidden_gain=scalar(jnp.inf),
+            hidden_gain=scalar(NOT_HIDDEN),
             evaluations=counter(),
             rejections=counter(),
         )

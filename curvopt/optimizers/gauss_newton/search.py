@@ -9,6 +9,8 @@ from curvopt.optimizers.gauss_newton import trial
 from curvopt.optimizers.gauss_newton.model import Model
 
 FIRST_DAMPING = 1e-3
+# Stands for the last gain when rounding did not hide it. No gain is as large.
+NOT_HIDDEN = 2.0
 _LEAST_RATIO = 1e-4
 # After a step, the damping falls by Nielsen's rule but at most to this share. After a
 # step that the model foresaw almost exactly, it may fall to the second.
@@ -29,7 +31,7 @@ class Setting(NamedTuple):
       model: At the params x.
       bounds: Of x, or None.
       noise: The gain that rounding could hide.
-      last_gain: Of the last step, if rounding hid that too. Otherwise it is infinite.
+      last_gain: Of the last step, if rounding hid that too. Otherwise, `NOT_HIDDEN`.
       first: Whether no step has been taken yet.
       budget: Evaluations. With 0, it still sees whether any step is left to try.
     """
@@ -55,7 +57,7 @@ class Search(NamedTuple):
       close: Whether the least damped step was slight beside the params.
       step: The one accepted, or zeros.
       norm: ‖r‖ after it.
-      hidden_gain: Its predicted gain if rounding hid that, and otherwise infinity.
+      hidden_gain: Its predicted gain if rounding hid that, and otherwise `NOT_HIDDEN`.
       evaluations: So far.
       rejections: So far.
     """
@@ -157,7 +159,7 @@ def _tried(setting: Setting, old: Search) -> Search:
         step=jnp.where(accepted, tried.step, 0),
         norm=jnp.where(accepted, tried.norm, model.norm),
         hidden_gain=jnp.where(
-            accepted, jnp.where(hidden, gain, jnp.inf), old.hidden_gain
+            accepted, jnp.where(hidden, gain, NOT_HIDDEN), old.hidden_gain
         ),
         evaluations=old.evaluations + tried.evaluations,
         rejections=old.rejections + rejected,

@@ -34,7 +34,7 @@ class GaussNewtonState(NamedTuple):
       grad_norm: The projected gradient's norm before it.
       cosine: The largest between the residuals and a column, before it.
       hidden_gain: The share of the loss that the last step should have gained, if
-        rounding hid that. Otherwise it is infinite.
+        rounding hid that. Otherwise it is 2.
       evaluations: All trial points.
       rejections: All dampings whose step was tried and rejected.
     """

@@ -45,6 +45,11 @@ def update(
 ) -> tuple[Tree, GaussNewtonState]:
     """The step to a point with a lower loss, or zeros, and the next state."""
     _, given, form = forms.parted((grads, state, params, call))
+    if any(map(sharding.varying_axes, given)):
+        raise ValueError(
+            "gauss_newton cannot take params or data that are split by hand "
+            "(shard_map), since it relates all of them to each other. Shard under jit."
+        )
     step = sharding.with_auto_axes(
         lambda given: _on_trees(*form.joined([], given)), (grads, state), beside=given
     )
@@ -87,11 +92,6 @@ def _on_vectors(
     lower, upper = bounds or (-jnp.inf, jnp.inf)
     pinned = jnp.broadcast_to(lower == upper, x.shape)
     model = model_for(call.solver, residuals.size, x.size)(residuals, pinned)
-    if sharding.varying_axes(model.norm):
-        raise ValueError(
-            "gauss_newton cannot take params or data that are split by hand "
-            "(shard_map), since it relates all of them to each other. Shard under jit."
-        )
     held = (x <= lower) & (model.gradient > 0) | (x >= upper) & (model.gradient < 0)
     seen = _measure(model, held, old, call.tolerance)
     fresh = (old.phase == Phase.START) | (old.phase >= Phase.CONFIRMING)
@@ -100,7 +100,7 @@ def _on_vectors(
     own = scaling.mobility(model, scales, held)
     mobility = scaling.evened(own) if model.evens_scales else own
     model.prepare(mobility)
-    last_gain = jnp.where(fresh, jnp.inf, old.hidden_gain)
+    last_gain = jnp.where(fresh, search.NOT_HIDDEN, old.hidden_gain)
     found = search.run(
         search.Setting(model, bounds, seen.noise, last_gain, fresh, call.budget),
         jnp.where(fresh, search.FIRST_DAMPING, old.damping),

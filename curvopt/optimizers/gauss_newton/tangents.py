@@ -51,7 +51,9 @@ def _implicit_function_theorem(
     def product(t: jax.Array) -> jax.Array:
         return pulled(x, inputs, mobility * t, 0) + damping * t
 
-    pull = jax.jvp(lambda *at: pulled(*at, step, 1), (x, inputs), tangents[-2:])[1]
+    pull = jax.jvp(
+        lambda x, inputs: pulled(x, inputs, step, 1), (x, inputs), tangents[-2:]
+    )[1]
     tolerance = float(jnp.finfo(x.dtype).eps) ** 0.75
     moved = jax.lax.custom_linear_solve(
         product,
