@@ -43,7 +43,7 @@ class Bridged(torch.optim.Optimizer):
 
     @state.setter
     def state(self, states: States) -> None:
-        states = dict(states)
+        states = states.copy()
         self._held.clear()
         self._states.clear()
         for param, saved in states.items():

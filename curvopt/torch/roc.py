@@ -125,11 +125,11 @@ def _measuring(history: History) -> optax.GradientTransformation:
         )
 
     def update(grad: jax.Array, state: _RecordState, param: jax.Array) -> tuple:
-        sums, record = by_norms.measure(
+        changes, record = by_norms.measure(
             widen(grad), state, widen(param), None, False, sketched
         )
         recorded, _ = record(grad)
-        sums = jnp.where(state.count > 0, jnp.stack(sums), 0)
+        sums = jnp.where(state.count > 0, jnp.stack(changes), 0)
         new = _RecordState(optax.safe_increment(state.count), *recorded)
         return sums, cast_like(new, state)
 
@@ -137,8 +137,8 @@ def _measuring(history: History) -> optax.GradientTransformation:
 
 
 @jax.jit
-def _scale(sums: jax.Array, s_min: float, s_max: float, eps: float) -> jax.Array:
-    return rule.step_scale(rule.radius(*sums, eps), s_min, s_max)
+def _scale(sums: jax.Array, s_min: Any, s_max: Any, eps: Any) -> jax.Array:
+    return rule.step_scale(rule.radius(sums[0], sums[1], eps), s_min, s_max)
 
 
 def _stepping(scale: jax.Array, **options: Any) -> optax.GradientTransformation:

@@ -1,5 +1,6 @@
 """Optax states as named tensors: the stored format of `state_dict`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from curvopt.core.trees import Tree
+from curvopt.core.trees import Tree, with_leaves
 from curvopt.torch import tensors
 
 # Each param's tensors, by name. It makes an empty entry for a param that has none.
-States = dict[torch.Tensor, dict[str, Any]]
+States = defaultdict[torch.Tensor, dict[str, Any]]
 
 
 def name_of(path: tuple) -> str:
@@ -33,8 +34,7 @@ def refilled(
     fill: Callable[[tuple, torch.Tensor], torch.Tensor],
 ) -> Tree:
     """A state whose leaves are copies of `fill(path, leaf)`."""
-    leaves, structure = jax.tree.flatten(state)
-    filled = []
+    leaves, filled = jax.tree.leaves(state), []
     for leaf, (path, old) in zip(leaves, as_tensors(state), strict=True):
         view = tensors.to_jax(fill(path, old))
         # A view of PyTorch's memory could be neither donated nor kept.
@@ -43,7 +43,7 @@ def refilled(
         if _is_key(leaf):
             new = jax.random.wrap_key_data(new, impl=jax.random.key_impl(leaf))
         filled.append(new)
-    return structure.unflatten(filled)
+    return with_leaves(state, filled)
 
 
 def stored(saved: Mapping[str, Any], name: str, like: torch.Tensor) -> torch.Tensor:

@@ -74,9 +74,13 @@ def assert_same_result(name, optimizer, params):
     return check
 
 
+def has_no_axis_name(optimizer):
+    return "whole" in optimizer.traits and "norms" not in optimizer.traits
+
+
 def skip_if_it_cannot_see_a_split(optimizer):
-    if "factors" in optimizer.traits:
-        pytest.skip("it cannot see this split, and takes each piece as a layer")
+    if has_no_axis_name(optimizer):
+        pytest.skip("it cannot see this split, and takes each piece as a whole")
 
 
 def make_mesh(kind=AxisType.Auto):
@@ -190,8 +194,8 @@ def test_one_model_on_each_device(optimizer):
     def run(model):
         return whole_run(tx, ())(model)[0]
 
-    # Types cannot tell separate models from split ones, and factors refuse those.
-    unchecked = {"check_vma": "factors" not in optimizer.traits}
+    # Types cannot tell separate models from split ones, and these refuse those.
+    unchecked = {"check_vma": not has_no_axis_name(optimizer)}
     found = jax.jit(
         jax.shard_map(run, mesh=mesh, in_specs=P("x"), out_specs=P("x"), **unchecked)
     )(models)

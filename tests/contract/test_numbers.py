@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests.contract.optimizers import needs_a_rate
+from tests.contract.optimizers import needs_a_rate, needs_gradients
 from tests.helpers import bowl, bowl_grads, feed, flat, random_tree, stepper, train
 
 
@@ -54,6 +54,8 @@ def test_gradients_may_be_narrower_or_wider_than_params(optimizer, params):
 
 @pytest.mark.usefixtures("x64")
 def test_a_complex_number_is_two_coordinates(optimizer):
+    needs_gradients(optimizer)
+
     def as_reals(z):
         return jnp.concatenate([z.real, z.imag])
 
@@ -86,6 +88,7 @@ def test_extreme_gradients_give_finite_updates(optimizer, params, dtype, eps):
 
 
 def test_a_gradient_unchanged_for_30000_steps(optimizer):
+    needs_gradients(optimizer)
     tx, grads = optimizer(), jnp.array([0.0, 1e-20, 1.0, -1e3])
     step = stepper(tx, lambda _: grads, grads.dot)
     start = jnp.zeros(4), tx.init(grads)
@@ -109,7 +112,7 @@ def test_a_bad_gradient_shows(optimizer, params, bad):
 
 
 def test_a_masked_logit_spoils_no_update(optimizer):
-    params, grads = jnp.array([-jnp.inf, 1.0]), jnp.array([0.0, 1.0])
+    params, grads = jnp.array([-jnp.inf, 1.5]), jnp.array([0.0, 1.0])
     updates, _ = feed(optimizer(), [(params, grads)] * 3)
     assert all(update[0] == 0 and -1 < update[1] < 0 for update in updates)
 

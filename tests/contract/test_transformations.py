@@ -155,6 +155,8 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
     allowed = 2.2 if widened or "copies" in optimizer.traits else 0.1
     if "search" in optimizer.traits:
         allowed = 15  # Working vectors, but no copy of its stored ones.
+    if "residuals" in optimizer.traits:
+        allowed = 35  # The sketch and its making, and conjugate gradients.
     if "factors" in optimizer.traits:
         allowed = 10
     assert compiled.memory_analysis().temp_size_in_bytes < allowed * float32_bytes

@@ -89,7 +89,7 @@ def _optimistix(residuals: Residuals, tolerance: float) -> Callable:
     steps = 256 if tolerance == USUAL else 2000
 
     def solve(start: Any, data: Tree) -> Outcome:
-        found = optimistix.least_squares(
+        found: Any = optimistix.least_squares(
             residuals, solver, start, data, max_steps=steps, throw=False
         )
         success = found.result == optimistix.RESULTS.successful

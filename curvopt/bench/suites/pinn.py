@@ -11,7 +11,6 @@ from cyclopts.types import PositiveFloat, PositiveInt
 
 import curvopt
 from curvopt.bench.problems import pinns
-from curvopt.bench.racing import timing
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
 from curvopt.bench.reports.tables import median_and_range
@@ -100,11 +99,11 @@ class _Race:
             None,
         )
         if allowed is None:
-            solve, found = self._minimize.lower(start, self._points).compile(), []
-            allowed = timing.seconds(
-                lambda: found.append(solve(start, self._points)) or found
-            )
-            theirs = float(self.pinn.error(found[0].params))
+            solve = self._minimize.lower(start, self._points).compile()
+            began = time.perf_counter()
+            found = jax.block_until_ready(solve(start, self._points))
+            allowed = time.perf_counter() - began
+            theirs = float(self.pinn.error(found.params))
         carry = start, self._tx.init(start)
         step = self._step.lower(*carry, self._points).compile()
         deadline = time.perf_counter() + allowed

@@ -48,7 +48,7 @@ def squares(
             certified(report, sets, field)
         if "curves" in names:
             solvers = {f.name: (functools.partial(_rows, f), "float64") for f in field}
-            single = {
+            single: solve.Field = {
                 f"{field[0].name}, float32": (solvers[field[0].name][0], "float32")
             }
             solve.accuracy(
@@ -100,14 +100,14 @@ def certified(report: Report, sets: Sequence[curves.Fits], field: list[Fitter]) 
 def error_digits(fits: curves.Fits) -> float:
     """Those in which every standard error agrees with NIST's, from both starts."""
 
-    def errors(start: jax.Array, data: tuple) -> jax.Array:
+    def errors(start: Any, data: tuple) -> jax.Array:
         found = curvopt.least_squares(
             fits.residuals, start, args=(data,), covariance=True
         )
         return found.standard_errors
 
     found = jax.vmap(errors)(fits.starts, fits.data)
-    return float(_digits(np.abs(found / fits.deviations - 1).max()))
+    return float(_digits(np.abs(found / np.asarray(fits.deviations) - 1).max()))
 
 
 def seconds(report: Report, field: list[Fitter], count: int) -> None:
@@ -149,7 +149,8 @@ def _timed(field: list[Fitter], fits: curves.Fits, row: int | None) -> list:
     def residuals(params: jax.Array, data: tuple) -> jax.Array:
         return model(params, data[0]) - data[1]
 
-    calls, rows = {}, {}
+    calls: dict[str, Any] = {}
+    rows: dict[str, Any] = {}
     for fitter in field:
         chosen: Any = (
             slice(None if fitter.traceable else _IN_TURN) if row is None else row

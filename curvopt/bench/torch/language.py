@@ -72,7 +72,7 @@ class Task(NamedTuple):
                 vocab_size=65, bos_token_id=0, eos_token_id=0, **sizes, **drops
             )
             model = transformers.GPT2LMHeadModel(config)
-        return model.to(self.device)  # type: ignore[arg-type]
+        return model.to(self.device)
 
     def windows(self) -> np.ndarray:
         """Of characters from scratch, and otherwise of the model's own tokens."""
@@ -108,7 +108,7 @@ class _WithoutBfloat16(torch.overrides.TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is torch.Tensor.bfloat16:
+        if (kwargs or {}).get("dtype") is torch.bfloat16:
             return args[0].clone()
         return func(*args, **kwargs or {})
 

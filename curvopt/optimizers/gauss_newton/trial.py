@@ -115,17 +115,11 @@ def accelerated(
 
     def evaluate(old: _Correcting) -> _Correcting:
         norm, kept = model.evaluate(point_at(old.step))
-        better, count = (
-            old.going & (norm < old.best.norm),
-            old.best.evaluations + old.going,
-        )
-        best = optax.tree.where(better, (old.step, norm), tuple(old.best[:2]))
-        going = (
-            better
-            & (norm > enough)
-            & (count < jnp.minimum(most, model.corrections + 1))
-        )
-        new = old._replace(best=Trial(*best, count), going=going)
+        count = old.best.evaluations + old.going
+        better = old.going & (norm < old.best.norm)
+        best = optax.tree.where(better, Trial(old.step, norm, count), old.best)
+        going = better & (norm > enough) & (count < most) & (count <= model.corrections)
+        new = old._replace(best=best._replace(evaluations=count), going=going)
         return changed_if(going, lambda new: corrected(new, kept), new)
 
     untried = Trial(velocity, jnp.full_like(enough, jnp.inf), jnp.zeros_like(most))
