@@ -7,6 +7,7 @@ keeps the old data when a notebook rebinds a name that the function reads.
 import collections
 import contextlib
 import functools
+import pickle
 import site
 import sys
 import sysconfig
@@ -60,6 +61,9 @@ def _fingerprint(root: Any) -> tuple[Hashable, list]:
         seen[id(x)] = len(seen), x
         if isinstance(x, np.ndarray) and not x.dtype.hasobject:
             return x.shape, x.dtype, id(x), zlib.crc32(np.ravel(x).view(np.uint8).data)
+        if hasattr(type(x), "to_numpy"):  # A table keeps its columns out of sight.
+            content = pickle.dumps((x.to_numpy(), list(getattr(x, "columns", ()))))
+            return id(x), zlib.crc32(content)
         if depth == _DEEPEST or isinstance(x, (jax.Array, types.ModuleType)):
             return id(x)
         identity, parts = _parts(x)
@@ -87,7 +91,11 @@ def _parts(x: Any) -> tuple[Any, list]:
         return type(x), [*x, *x.values()] if isinstance(x, dict) else list(x)
     if isinstance(x, (list, tuple, dict)):
         return id(x), list(x.values() if isinstance(x, dict) else x)
-    return id(x), [type(x), *getattr(x, "__dict__", {}).values()]
+    slots = (n for kind in type(x).__mro__ for n in vars(kind).get("__slots__", ()))
+    own = (
+        [] if _is_library(type(x).__module__) else [getattr(x, n, None) for n in slots]
+    )
+    return id(x), [type(x), *getattr(x, "__dict__", {}).values(), *own]
 
 
 def _named(function: types.FunctionType, cells: list) -> list:

@@ -17,6 +17,18 @@ def undifferentiated(function: Callable[[], Tree]) -> Tree:
     return closed(*jax.lax.stop_gradient(inputs))
 
 
+def closure_converted(function: Callable, example: Tree) -> tuple[Callable, list]:
+    """As `jax.closure_convert`, which leaves integers and booleans in the closure."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(example)
+    jaxpr = traced.jaxpr
+
+    def closed(argument: Tree, *inputs: Any) -> Tree:
+        found = jax.core.eval_jaxpr(jaxpr, inputs, *jax.tree.leaves(argument))
+        return with_leaves(shapes, found)
+
+    return closed, list(traced.consts)
+
+
 def in_small_batches(function: Callable[[], Tree], size: int | None) -> Tree:
     """`function()`, for which `vmap` on one CPU takes `size` members at a time.
 
@@ -24,16 +36,16 @@ def in_small_batches(function: Callable[[], Tree], size: int | None) -> Tree:
     """
     if size is None:
         return function()
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    converted, closed_over = closure_converted(lambda _: function(), None)
 
-    def closed(inputs: list) -> list:
-        return jax.core.eval_jaxpr(traced.jaxpr, inputs)
+    def closed(inputs: list) -> Tree:
+        return converted(None, *inputs)
 
-    def batched_rule(members: int, batched: list, inputs: list) -> tuple[list, list]:
+    def batched_rule(members: int, batched: list, inputs: list) -> tuple[Tree, Tree]:
         [varies], whole = batched, jax.default_backend() != "cpu" or members <= size
         own = list(itertools.compress(inputs, varies))
 
-        def member(own: list) -> list:
+        def member(own: list) -> Tree:
             mine = iter(own)
             return closed(
                 [next(mine) if v else x for x, v in zip(inputs, varies, strict=True)]
@@ -47,12 +59,12 @@ def in_small_batches(function: Callable[[], Tree], size: int | None) -> Tree:
             found = jax.lax.map(
                 lambda i: member([x[i] for x in own]), places, batch_size=size
             )
-            found = [x[:members] for x in found]
-        return found, [True] * len(found)
+            found = jax.tree.map(lambda x: x[:members], found)
+        return found, jax.tree.map(lambda _: True, found)
 
     mapped = jax.custom_batching.custom_vmap(closed)
     mapped.def_vmap(batched_rule)
-    return with_leaves(shapes, mapped(list(traced.consts)))
+    return mapped(closed_over)
 
 
 def inner_jaxprs(equation: Any) -> list:

@@ -76,6 +76,8 @@ def arrays_per_leaf(name: str, prefix: Tree, tree: Tree, default: Any) -> list:
 
 
 def _with_missing_keys(prefix: Tree, tree: Tree) -> Tree:
+    if {type(prefix), type(tree)} == {list, tuple}:
+        return type(tree)(prefix)
     if not (isinstance(prefix, dict) and isinstance(tree, dict)):
         return prefix
     return prefix | {k: _with_missing_keys(prefix.get(k), v) for k, v in tree.items()}

@@ -93,7 +93,7 @@ class Program(abc.ABC):
 
     def _result(self, arrays: Arrays, run: loop.Run) -> Result:
         arrays = arrays._replace(free=jax.lax.stop_gradient(_strong(arrays.free)))
-        objective, inputs = jax.closure_convert(
+        objective, inputs = tracing.closure_converted(
             lambda free: self.traced_loss(free, arrays.given), arrays.free
         )
         solution = derivatives.Solution(self.best(arrays, run), run.outputs)
@@ -181,9 +181,10 @@ def _over_all_params(matrix: Any, params: Tree, form: Form) -> tuple[jax.Array, 
         .at[np.ix_(places, places)]
         .set(matrix)
     )
-    pieces = jnp.split(
-        jnp.sqrt(jnp.diag(whole)), list(itertools.accumulate(sizes))[:-1]
-    )
+    # The root of a fixed param's zero would make every derivative NaN.
+    fixed = jnp.diag(whole) == 0
+    roots = jnp.where(fixed, 0, jnp.sqrt(jnp.where(fixed, 1, jnp.diag(whole))))
+    pieces = jnp.split(roots, list(itertools.accumulate(sizes))[:-1])
     errors = (
         piece.reshape(np.shape(leaf)) if problem.is_number(leaf) else None
         for piece, leaf in zip(pieces, leaves, strict=True)

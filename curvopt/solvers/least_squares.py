@@ -163,7 +163,7 @@ class _Fit(driver.Program):
                 outputs=(state.residual_norm**2 / 2, None),
                 grad_norm=state.grad_norm,
                 evaluations=1 + state.evaluations,
-                spent=spent,
+                spent=jnp.where(state.phase == Phase.BACKED_OFF, run.spent, spent),
                 status=run.status_at(state.phase, _ENDINGS),
             )
             return optax.tree.where(active, new, run)

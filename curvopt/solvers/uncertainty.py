@@ -11,9 +11,6 @@ from curvopt.optimizers.gauss_newton.residuals import Residuals
 from curvopt.optimizers.gauss_newton.triangular import Triangular
 from curvopt.solvers import derivatives
 
-# A param is undetermined if its part in the flat directions is this far above error.
-_MARGIN = 4
-
 
 def covariance(
     objective: Objective, params: Leaves, bounds: Bounds | None, scaled: bool
@@ -36,7 +33,7 @@ def covariance(
     _, values, rows = jnp.linalg.svd(
         jnp.concatenate([matrix, held]), full_matrices=False
     )
-    flat = values <= model.resolution * jnp.maximum(values[0], 1) / _MARGIN
+    flat = values <= model.resolution * jnp.maximum(values[0], 1)
     inverses = jnp.where(flat, 0, 1 / jnp.where(flat, 1, values))
     # Rounding leaks each determined direction into the flat ones by about this much.
     leak = jnp.minimum(model.resolution * inverses.max(), 0.1 / x.size**0.5)

@@ -88,7 +88,7 @@ class Block(abc.ABC):
     def release(self, states: States) -> None:
         """Hands the state to PyTorch."""
         if self.state is not None:
-            with tensors.precision_of(self.params):
+            with tensors.settings_for(self.params):
                 for param, name, view in self._owned():
                     states[param][self._prefix + name] = view.clone()
             tensors.finish_reading([self.params[0].device])
@@ -109,8 +109,9 @@ class Block(abc.ABC):
         """Only now does PyTorch let go, so that a refusal loses nothing."""
         self.state, self._started = state, np.array(list(map(bool, saved)))
         for param, names in zip(self.params, saved, strict=True):
-            for name in names:
-                del states[param][self._prefix + name]
+            if names:  # A new dict, since a `state_dict` may still hold the old one.
+                kept = states[param].keys() - {self._prefix + name for name in names}
+                states[param] = {name: states[param][name] for name in kept}
 
     def _gradients(self) -> tuple[list[torch.Tensor], np.ndarray]:
         """With the param itself in place of a missing one, and which are there."""
@@ -136,7 +137,7 @@ class Stack(Block):
             for each in (grads, self.params)
         ]
         form = rule, self._layouts[0], many
-        with tensors.precision_of(self.params[:1]):
+        with tensors.settings_for(self.params[:1]):
             if self.state is None:
                 self._load(_init_each(arrays[1], numbers, *form), states)
             mask = None if active.all() else active

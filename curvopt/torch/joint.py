@@ -34,7 +34,7 @@ class Joint(Block):
                 "Give each device a group of its own."
             )
         arrays = [list(map(tensors.to_jax, each)) for each in (grads, self.params)]
-        with tensors.precision_of(self.params):
+        with tensors.settings_for(self.params):
             if self.state is None:
                 self._load(_init(arrays[1], numbers, rule, self._layouts), states)
             mask = None if active.all() else active

@@ -55,6 +55,12 @@ class Optimizer(Bridged):
             raise TypeError(
                 "`builder` must be a function such as optax.adamw, not yet called."
             )
+        accepted = set(inspect.signature(builder).parameters)
+        if "betas" in options and "betas" in accepted:
+            builder = functools.partial(builder, betas=options.pop("betas"))
+        elif np.ndim(options.get("betas")) == 1:
+            options["betas"] = tuple(map(float, options["betas"]))
+        self._accepted = accepted - {"params", "betas", "learning_rate"}
         # A `state_dict` holds only plain values, so the builder keeps the others.
         bound = {k: options.pop(k) for k in list(options) if not _is_plain(options[k])}
         if "lr" in bound:
@@ -68,6 +74,8 @@ class Optimizer(Bridged):
         """Steps each param that has a gradient. It returns what `closure` does."""
         with torch.enable_grad():
             loss = closure() if closure else None
+        groups = set(map(id, self.param_groups))
+        self._release(lambda key: key[0] not in groups)
         with torch.no_grad():
             pending: list[Pending] = []
             for started in self._started_steps():
@@ -91,16 +99,15 @@ class Optimizer(Bridged):
 
     def _blocks(self, group: Group) -> list[Block]:
         """Made again whenever the params that train, or their types, have changed."""
-        params = [
-            p
-            for p in dict.fromkeys(group["params"])
-            if p.requires_grad or p.grad is not None
-        ]
+        listed = dict.fromkeys(group["params"])
+        params = list(filter(_trains, listed))
         key = id(group), *((id(p), p.shape, p.dtype, p.device) for p in params)
         if key not in self._held:
             self._release(lambda old: old[0] == id(group))
             for param in params:
                 tensors.check(param)
+            # One that has since been frozen may store what its whole group shares.
+            params = [p for p in listed if _trains(p) or self._states.get(p)]
             self._held[key] = self._grouped(params, self._layouts(params, group))
         return self._held[key]
 
@@ -123,14 +130,23 @@ class Optimizer(Bridged):
             for p in params
         ]
 
+    def _options(self, group: Group) -> dict[str, Any]:
+        """With those of the builder's that only this group sets."""
+        own = {name: group[name] for name in sorted(self._accepted & group.keys())}
+        return super()._options(group) | own
+
     def _check(self, options: dict[str, Any]) -> None:
         if options.get("lr", 0) < 0:
             raise ValueError(f"`lr` must not be negative; got {options['lr']}.")
         self._builder(**rules.keywords(options))
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_builder": self._builder, "_inputs_first": self._inputs_first}
-        return super().__getstate__() | own
+        own = "_builder", "_accepted", "_inputs_first"
+        return super().__getstate__() | {name: getattr(self, name) for name in own}
+
+
+def _trains(param: torch.Tensor) -> bool:
+    return param.requires_grad or param.grad is not None
 
 
 def _add(pending: list[Pending]) -> None:

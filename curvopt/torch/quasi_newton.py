@@ -136,7 +136,7 @@ class _Search:
         self._tolerance, self._bounds = float(options["tolerance_grad"]), None
         if any(param.grad is None for param in self._params):
             self._bounds = self._pinning(-torch.inf), self._pinning(torch.inf)
-        with tensors.precision_of(self._params):
+        with tensors.settings_for(self._params):
             if self._state is None:
                 self._state = self._restored(states)
             same, stopped = _unchanged(
@@ -153,7 +153,7 @@ class _Search:
             lambda p: torch.zeros_like(p) if p.grad is None else tensors.dense(p.grad)
         )
         call = _number(loss), changed, self._tolerance, self._bounds
-        with tensors.precision_of(self._params):
+        with tensors.settings_for(self._params):
             self._state, stopped = _update(
                 self._state, grads, self._flat(lambda p: p), call, self._settings
             )

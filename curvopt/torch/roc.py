@@ -88,7 +88,7 @@ class ROC(PerTensor):
         sums = sum(
             np.reshape(x, (-1, 2)).sum(0, float) for x in jax.device_get(changes)
         )
-        with tensors.precision_of(self._all_params()):
+        with tensors.settings_for(list(self._all_params())):
             scale = float(_scale(sums, *map(float, map(self._shared, _LIMITS))))
         for group, (_, second) in zip(self.param_groups, halves, strict=True):
             options = {name: group[name] for name in _STEPPING}

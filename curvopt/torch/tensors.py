@@ -1,8 +1,8 @@
 """Tensors as JAX arrays and back, over DLPack, with no copy and on their own device."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -46,9 +46,12 @@ def device_of(device: torch.device) -> jax.Device:
     raise RuntimeError(f"JAX cannot reach the device {device}. {way_out}.")
 
 
-def precision_of(params: Iterable[torch.Tensor]) -> AbstractContextManager:
-    """Turns JAX's 64-bit mode on or off as they need, for this thread and block."""
-    return jax.enable_x64(any(param.dtype in _WIDE for param in params))
+@contextlib.contextmanager
+def settings_for(params: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Their device, and 64-bit mode if they need it, for this thread and block only."""
+    wide = any(param.dtype in _WIDE for param in params)
+    with jax.enable_x64(wide), jax.default_device(device_of(params[0].device)):
+        yield
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -218,3 +218,16 @@ def test_a_state_of_another_rank_is_refused():
     state = curvopt.low_rank(0.1, rank=4).init(params)
     with pytest.raises(ValueError, match="another `rank`"):
         curvopt.low_rank(0.1).update(params, state)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_transposed_leaf_trains_as_its_transpose():
+    shapes = {"turned": (7, 5), "plain": (5, 7)}
+    gradients = [random_tree(shapes, seed) for seed in range(6)]
+    found, _ = directions_of(
+        curvopt.scale_by_low_rank, gradients, rank=2, transposed={"turned": True}
+    )
+    twins = [g | {"turned": g["turned"].T} for g in gradients]
+    expected, _ = directions_of(curvopt.scale_by_low_rank, twins, rank=2)
+    np.testing.assert_allclose(found[-1]["turned"].T, expected[-1]["turned"], atol=1e-9)
+    np.testing.assert_allclose(found[-1]["plain"], expected[-1]["plain"], atol=1e-9)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 import pytest
 from scipy import optimize
 
@@ -406,3 +407,74 @@ def test_functions_with_one_mode_of_differentiation(size):
             data=np.arange(40),
         )
         close(result.params, 2, 1e-4)
+
+
+@slow
+@pytest.mark.parametrize("count", [3000, 1_000_000])
+@pytest.mark.parametrize("by_point", [False, True])
+def test_many_points_do_not_determine_a_product(count, by_point):
+    x = np.linspace(0, 1, count)
+    data = x, 1 + x + np.random.default_rng(0).normal(size=count)
+    result = curvopt.least_squares(
+        lambda p, point: p[0] * p[1] + p[2] * point[0] - point[1],
+        np.array([1.3, 0.6, 0.0]),
+        covariance=True,
+        **{"data": data} if by_point else {"args": (data,)},
+    )
+    assert np.isposinf(result.standard_errors).tolist() == [True, True, False]
+
+
+@slow
+def test_a_valley_at_the_limit_of_float32_is_followed_or_admitted():
+    x = 1.7e9 + np.linspace(0, 14400, 40)
+    y = 3.5e-4 * (x - x[0]) + NOISE
+    line = curvopt.least_squares(lambda p: p[0] + p[1] * x - y, np.ones(2))
+    assert not line.success or line.params[1] == pytest.approx(3.5e-4, rel=0.2)
+    powers = np.vander(np.linspace(1990, 2024, 40), 4)
+    cubic = curvopt.least_squares(lambda p: powers @ p - Y, np.ones(4))
+    assert not cubic.success or cubic.value < np.var(Y) * 20
+
+
+@slow
+def test_a_wall_of_nan_jacobians_ends_the_run_at_its_own_loss():
+    def hill(p):
+        return p[0] / (1 + (T / p[1]) ** p[2]) - 3 / (1 + (T / 2) ** 0.7)
+
+    result = curvopt.least_squares(hill, np.array([2.0, 1, 2]))
+    assert result.status == "stalled"
+    close(result.value, np.sum(hill(result.params) ** 2) / 2, 1e-3)
+
+
+@slow
+def test_derivatives_beside_integer_data_and_a_fixed_entry():
+    def outputs(y):
+        result = curvopt.least_squares(
+            lambda p, point: p[0] + p[1] * point[0] - point[1],
+            np.zeros(2),
+            data=(np.arange(40), y),
+            fixed=[False, True],
+            covariance=True,
+        )
+        return jnp.stack([result.params[0], result.standard_errors[0]])
+
+    mean, error = jax.jacrev(outputs)(Y)
+    close(mean, 1 / 40, 1e-4)
+    close(error, (Y - Y.mean()) / (39 * 40 * np.std(Y, ddof=1) / 40**0.5), 1e-3, 1e-6)
+
+
+@slow
+def test_tables_tuples_and_integers_that_would_wrap():
+    table = pandas.DataFrame({"t": T, "y": Y})
+    result = curvopt.least_squares(
+        lambda p, row: misfit(p, (row["t"], row["y"])),
+        [1, 1, 0],
+        data=table,
+        bounds=((0, 0, 0), (9, 9, 9)),
+    )
+    close(result.params, by_scipy()[0], 1e-3)
+    for _ in range(2):
+        table["y"] *= 10
+        mean = curvopt.least_squares(lambda p: p - table["y"].to_numpy(), 0.0)
+        close(mean.params, table["y"].mean(), 1e-4)
+    with pytest.raises(ValueError, match=r"`data\[0\]` holds integers too large"):
+        curvopt.least_squares(misfit, START, data=(np.arange(40) * 10**8, Y))

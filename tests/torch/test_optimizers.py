@@ -140,6 +140,37 @@ def test_the_state_may_be_cleared_or_copied(build):
     assert_equal(train(optimizer, params, 2), train(build(twins), twins, 2))
 
 
+def test_a_state_dict_outlives_the_next_step_and_a_group_may_be_replaced(build):
+    params, twins = small(), small()
+    optimizer = build(params)
+    train(optimizer, params, 2)
+    copied = copy.deepcopy((saved := optimizer.state_dict())["state"])
+    train(optimizer, params, 1)
+    assert_equal(saved["state"], copied)
+    optimizer.param_groups[0] = dict(optimizer.param_groups[0])
+    assert_equal(train(optimizer, params, 1), train(build(twins), twins, 4))
+
+
+def test_a_builders_options_by_group_and_a_count_that_outlasts_freezing():
+    ours, theirs = small(), small()
+
+    def groups(params):
+        return [
+            {"params": params[:2], "weight_decay": 0.5},
+            {"params": params[2:], "weight_decay": 0},
+        ]
+
+    optimizer = curvopt.torch.Optimizer(groups(ours), optax.adamw, lr=0.1)
+    for each, params in (
+        (optimizer, ours),
+        (torch.optim.AdamW(groups(theirs), 0.1), theirs),
+    ):
+        train(each, params, 4)
+        params[0].requires_grad_(False)
+        train(each, params, 2)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 def test_jax_holds_only_the_methods_state():
     def held():
         return sum(x.nbytes for x in jax.live_arrays())

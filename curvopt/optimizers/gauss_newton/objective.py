@@ -45,6 +45,7 @@ def checked(
 ) -> Objective:
     """`name` is that of the argument that holds the functions."""
     checks.check_args(args)
+    args = jax.tree.map(_from_table, args)
     several = isinstance(functions, (list, tuple))
     listed = list(functions) if several else [functions]
     if not listed or not all(map(callable, listed)):
@@ -85,8 +86,17 @@ def _checked_output(output: Tree) -> list:
     return leaves
 
 
+def _from_table(leaf: Any) -> Tree:
+    """A table's column as an array, and a whole table as a dict of those."""
+    if not hasattr(type(leaf), "to_numpy"):
+        return leaf
+    if hasattr(leaf, "columns"):
+        return {name: leaf[name].to_numpy() for name in leaf.columns}
+    return leaf.to_numpy()
+
+
 def _points(name: str, data: Tree) -> Tree:
-    """With columns that are lists of numbers, or a table library's, made arrays."""
+    """With tables, and lists of numbers, made arrays."""
 
     def is_column(node: Any) -> bool:
         listed = isinstance(node, list) and bool(node)
@@ -95,7 +105,9 @@ def _points(name: str, data: Tree) -> Tree:
     if data is None:
         return None
     data = jax.tree.map(
-        lambda x: x if is_array(x) else np.asarray(x), data, is_leaf=is_column
+        lambda x: x if is_array(x) else np.asarray(x),
+        jax.tree.map(_from_table, data),
+        is_leaf=is_column,
     )
     columns = {keystr(path): x for path, x in jax.tree.leaves_with_path(data)}
     for place, column in columns.items():
@@ -104,6 +116,13 @@ def _points(name: str, data: Tree) -> Tree:
                 f"`{name}{place}` must be an array of numbers, with points along its "
                 f"first axis; got {column!r:.80}. Pass what they share through `args`."
             )
+        if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(column.dtype)
+            if narrow != column.dtype and (column.astype(narrow) != column).any():
+                raise ValueError(
+                    f"`{name}{place}` holds integers too large for {narrow}. Subtract "
+                    "an origin from them, or turn on JAX's 64-bit mode."
+                )
     counts = {f"{name}{place}": len(column) for place, column in columns.items()}
     if len(set(counts.values())) != 1:
         raise ValueError(

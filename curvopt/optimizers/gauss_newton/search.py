@@ -77,7 +77,11 @@ class Search(NamedTuple):
 
 
 def run(
-    setting: Setting, damping: jax.Array, mobility: jax.Array, wanted: jax.Array
+    setting: Setting,
+    damping: jax.Array,
+    mobility: jax.Array,
+    wanted: jax.Array,
+    bottomed: jax.Array,
 ) -> Search:
     """Tries dampings until one is accepted, none is left, or the budget is spent."""
     model, no, count = setting.model, jnp.array(False), jnp.int32(0)
@@ -85,7 +89,7 @@ def run(
         damping=jnp.maximum(damping, model.least_damping),
         mobility=mobility,
         rise=jnp.full_like(damping, 2),
-        bottomed=no,
+        bottomed=bottomed,
         going=wanted,
         ended=no,
         close=no,
@@ -112,8 +116,7 @@ def _tried(setting: Setting, old: Search) -> Search:
 
     # The loss cannot judge such a step, but steps that keep shrinking still converge.
     hidden = jnp.abs(gain) <= noise
-    digits = eps ** (2 / 3)
-    polishes = (gain > digits**2) & ~within(digits)
+    polishes = (gain > 0) & ~within(eps ** (2 / 3))
     polishes &= gain < _CONTRACTION * setting.last_gain
     # A param belongs on the bound that holds it, however near it is.
     lands = jnp.any((proposal.mobility == 0) & (step != 0))

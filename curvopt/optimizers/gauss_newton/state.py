@@ -12,13 +12,14 @@ class Phase(enum.IntEnum):
 
     START = 0
     STEPPED = 1
-    WAITED = 2  # It backed off, or had no evaluations to spend.
-    CONFIRMING = 3  # No step gained, but old scales may have held a param back.
+    WAITED = 2  # It had no evaluations to spend.
+    BACKED_OFF = 3  # From a Jacobian that is not finite.
+    CONFIRMING = 4  # No step gained, but old scales may have held a param back.
     # All the rest have stopped.
-    WITHIN_TOLERANCE = 4
-    CONVERGED = 5
-    STALLED = 6
-    NON_FINITE_START = 7
+    WITHIN_TOLERANCE = 5
+    CONVERGED = 6
+    STALLED = 7
+    NON_FINITE_START = 8
 
 
 class GaussNewtonState(NamedTuple):

@@ -106,10 +106,12 @@ def _on_vectors(
         jnp.where(fresh, search.FIRST_DAMPING, old.damping),
         mobility,
         wanted=seen.finite & ~seen.flat & ~seen.unchanged,
+        # Less damping would only lead back to where the Jacobian is not finite.
+        bottomed=old.phase == Phase.BACKED_OFF,
     )
     slowed = jnp.where(found.mobility < mobility, found.mobility / mobility, 1)
     phase = _next_phase(model, old.phase, seen, found, own, slowed)
-    backs_off = ~seen.finite & (old.phase == Phase.STEPPED)
+    backs_off = phase == Phase.BACKED_OFF
     new = GaussNewtonState(
         count=optax.safe_increment(old.count),
         phase=phase,
@@ -135,6 +137,7 @@ class _Seen(NamedTuple):
       finite: Whether the residuals and their Jacobian are.
       grad_norm: Of the projected gradient, in the user's units.
       cosines: Between the residuals and each column that no bound holds.
+      level: The share of their norm by which rounding the params moves the residuals.
       noise: The share of the loss that rounding could hide.
       flat: Whether the gradient is within the tolerance.
       unchanged: Whether it has stopped, and nothing has changed since.
@@ -143,6 +146,7 @@ class _Seen(NamedTuple):
     finite: jax.Array
     grad_norm: jax.Array
     cosines: jax.Array
+    level: jax.Array
     noise: jax.Array
     flat: jax.Array
     unchanged: jax.Array
@@ -154,7 +158,6 @@ def _measure(
     slopes = jnp.where(held, 0, model.gradient)
     cosines = jnp.where(model.columns > 0, jnp.abs(slopes) / model.columns, 0)
     grad_norm = model.norm * (model.norm * norm(slopes))
-    # Rounding the params moves the residuals by this share of their norm.
     eps, tiny = model.residuals.rounding
     sizes = jnp.where(model.columns > 0, model.columns * model.x, 0)
     level = jnp.minimum(eps * norm(sizes) + tiny / eps / model.unit, 1)
@@ -166,6 +169,7 @@ def _measure(
         finite=jnp.isfinite(model.columns + model.gradient + model.norm).all(),
         grad_norm=grad_norm,
         cosines=cosines,
+        level=level,
         noise=noise,
         flat=~slopes.any() | (tolerance > 0) & (grad_norm <= tolerance),
         unchanged=unchanged,
@@ -187,11 +191,16 @@ def _next_phase(
     stationary = (found.close | (gains.max() <= slight)) & (shrinkage.min() > _STALE)
     # A column that vanishes at the minimum keeps a large cosine, but not in its scale.
     in_scale = found.close | (jnp.max(gains * shrinkage**2) <= slight)
+    # Most of the loss lies along a valley that this precision cannot follow.
+    blind = (
+        (model.unresolved > 0.5) & (seen.level < 1 / _ROUNDINGS) & (mobility > 0).all()
+    )
     return first_of(
-        (~seen.finite & (phase == Phase.STEPPED), Phase.WAITED),
+        (~seen.finite & (phase == Phase.STEPPED), Phase.BACKED_OFF),
         (~seen.finite, Phase.NON_FINITE_START),
         (seen.flat, Phase.WITHIN_TOLERANCE),
         (seen.unchanged, phase),
+        (found.ended & blind, Phase.STALLED),
         (found.ended & (stationary | (phase == Phase.CONFIRMING)), Phase.CONVERGED),
         (found.ended & in_scale, Phase.CONFIRMING),
         (found.ended, Phase.STALLED),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from curvopt.core.precision import at_full_precision
+from curvopt.core.tracing import closure_converted
 from curvopt.optimizers.gauss_newton.residuals import Residuals
 
 
@@ -20,7 +21,7 @@ def with_tangent(
 ) -> jax.Array:
     """`step`, with the derivative of a step at a fixed damping and fixed scales."""
     x = residuals.x
-    closed, inputs = jax.closure_convert(residuals.at, x)
+    closed, inputs = closure_converted(residuals.at, x)
     if bounds is None:
         return _damped(closed, step, mobility, damping, x, inputs)
     lower, upper = bounds[0] - x, bounds[1] - x

@@ -13,6 +13,10 @@ from curvopt.optimizers.gauss_newton.residuals import Chunk, Residuals, norm
 
 # A column is a sum of earlier ones if no more than this many roundings of it are left.
 _ROUNDINGS = 32
+# Rounding grows with the rows of one QR, so a tall matrix is factored as a tree.
+_BLOCK_ROWS = 256
+# Along such a column's remainder lies about 1 / rows of the loss, if it is rounding.
+_BY_CHANCE = 25
 
 
 class Triangular(Model):
@@ -45,6 +49,11 @@ class Triangular(Model):
         self.least_damping = eps**2
         # Undamped, such a param would run far along a direction that is only rounding.
         dependent = jnp.abs(jnp.diag(self.triangle)) <= self.resolution * self.columns
+        if residuals.size >= 4 * self.x.size:
+            self.unresolved = jnp.sum(
+                (dependent & (self.columns > 0)) * self.reduced**2
+            )
+            dependent &= self.unresolved <= min(_BY_CHANCE / residuals.size, 0.5)
         self._floors = jnp.where(dependent, eps**0.5, 0).astype(self.x.dtype)
 
     def factor(self, mobility: jax.Array, damping: jax.Array) -> Tree:
@@ -94,6 +103,13 @@ class Triangular(Model):
 
 def _upper(matrices: jax.Array) -> jax.Array:
     """The square R of each matrix."""
+    *batch, rows, columns = matrices.shape
+    if (blocks := math.ceil(rows / max(_BLOCK_ROWS, 16 * columns))) > 1:
+        padded = jnp.pad(
+            matrices, [(0, 0)] * len(batch) + [(0, -rows % blocks), (0, 0)]
+        )
+        uppers = _upper(padded.reshape(*batch, blocks, -1, columns))
+        return _upper(uppers.reshape(*batch, -1, columns))
     upper = jnp.linalg.qr(matrices, mode="r")
     missing = upper.shape[-1] - upper.shape[-2]
     return jnp.pad(upper, [(0, 0)] * (upper.ndim - 2) + [(0, missing), (0, 0)])
