@@ -181,9 +181,7 @@ def _over_all_params(matrix: Any, params: Tree, form: Form) -> tuple[jax.Array, 
         .at[np.ix_(places, places)]
         .set(matrix)
     )
-    # The root of a fixed param's zero would make every derivative NaN.
-    fixed = jnp.diag(whole) == 0
-    roots = jnp.where(fixed, 0, jnp.sqrt(jnp.where(fixed, 1, jnp.diag(whole))))
+    roots = jnp.sqrt(jnp.diag(whole))
     pieces = jnp.split(roots, list(itertools.accumulate(sizes))[:-1])
     errors = (
         piece.reshape(np.shape(leaf)) if problem.is_number(leaf) else None

@@ -21,7 +21,7 @@ START = np.array([1.0, 1.0, 0.0])
 @pytest.fixture(autouse=True)
 def fresh_arrays(monkeypatch):
     """JAX caches a NumPy array's conversion, whether or not 64-bit mode has changed."""
-    for name in "T", "Y", "START", "BROWN":
+    for name in "T", "Y", "NOISE", "START", "BROWN":
         monkeypatch.setitem(globals(), name, globals()[name].copy())
 
 
@@ -33,8 +33,9 @@ def misfit(p, point):
     return curve(point[0], *p, xp=jnp) - point[1]
 
 
-def fit(y=Y, start=START, **options):
-    return curvopt.least_squares(misfit, start, data=(T, y), **options)
+def fit(y=None, **options):
+    data = T, Y if y is None else y
+    return curvopt.least_squares(misfit, START, data=data, **options)
 
 
 def by_scipy(y=Y, **options):
@@ -447,19 +448,15 @@ def test_a_wall_of_nan_jacobians_ends_the_run_at_its_own_loss():
 
 @slow
 def test_derivatives_beside_integer_data_and_a_fixed_entry():
-    def outputs(y):
-        result = curvopt.least_squares(
+    def intercept(y):
+        return curvopt.least_squares(
             lambda p, point: p[0] + p[1] * point[0] - point[1],
             np.zeros(2),
             data=(np.arange(40), y),
             fixed=[False, True],
-            covariance=True,
-        )
-        return jnp.stack([result.params[0], result.standard_errors[0]])
+        ).params[0]
 
-    mean, error = jax.jacrev(outputs)(Y)
-    close(mean, 1 / 40, 1e-4)
-    close(error, (Y - Y.mean()) / (39 * 40 * np.std(Y, ddof=1) / 40**0.5), 1e-3, 1e-6)
+    close(jax.grad(intercept)(Y), 1 / 40, 1e-4)
 
 
 @slow

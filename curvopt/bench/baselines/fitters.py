@@ -17,9 +17,17 @@ from curvopt.core.trees import Tree
 
 # Maps the params and one fit's data, or one point of it, to the residuals.
 Residuals = Callable[[Any, Tree], jax.Array]
-# The peers' usual tolerance, and one with which they go on to rounding, as ours does.
-USUAL, TIGHT = 1e-8, 1e-15
-_BUDGET = 10_000
+
+
+class Effort(NamedTuple):
+    """A peer's tolerance and most evaluations. Ours always runs under its defaults."""
+
+    tolerance: float
+    budget: int
+
+
+# Their usual effort, one that goes on to rounding, and that with NIST's longest runs.
+USUAL, TIGHT, PATIENT = Effort(1e-8, 256), Effort(1e-15, 256), Effort(1e-15, 10_000)
 
 
 class Outcome(NamedTuple):
@@ -35,17 +43,17 @@ class Fitter(NamedTuple):
 
     Attributes:
       name: Its label.
-      make: From the residuals and a tolerance, a function of a start and data.
+      make: From the residuals and an effort, a function of a start and data.
       traceable: Whether that works under jit and vmap.
     """
 
     name: str
-    make: Callable[[Residuals, float], Callable[[Any, Tree], Outcome]]
+    make: Callable[[Residuals, Effort], Callable[[Any, Tree], Outcome]]
     traceable: bool = False
 
-    def for_each_row(self, residuals: Residuals, tolerance: float) -> Callable:
+    def for_each_row(self, residuals: Residuals, effort: Effort) -> Callable:
         """A function of many starts and their data."""
-        solve = self.make(residuals, tolerance)
+        solve = self.make(residuals, effort)
         if self.traceable:
             return jax.jit(jax.vmap(solve))
 
@@ -56,7 +64,7 @@ class Fitter(NamedTuple):
         return in_turn
 
 
-def _ours(residuals: Residuals, tolerance: float) -> Callable:
+def _ours(residuals: Residuals, effort: Effort) -> Callable:
     def solve(start: Any, data: Tree) -> Outcome:
         by_point = all(np.ndim(column) == 1 for column in data)
         given: dict = {"data": data} if by_point else {"args": (data,)}
@@ -66,7 +74,7 @@ def _ours(residuals: Residuals, tolerance: float) -> Callable:
     return solve
 
 
-def _scipy(options: dict, residuals: Residuals, tolerance: float) -> Callable:
+def _scipy(options: dict, residuals: Residuals, effort: Effort) -> Callable:
     values, jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
 
     def solve(start: Any, data: Tree) -> Outcome:
@@ -76,17 +84,17 @@ def _scipy(options: dict, residuals: Residuals, tolerance: float) -> Callable:
                 lambda x: np.asarray(values(x, data)),
                 start,
                 lambda x: np.array(jacobian(x, data)),
-                **options | _tolerances(tolerance),
+                **options | _tolerances(effort),
             )
         return Outcome(found.x, found.success, found.njev)
 
     return solve
 
 
-def _optimistix(residuals: Residuals, tolerance: float) -> Callable:
-    solver: Any = optimistix.LevenbergMarquardt(rtol=tolerance, atol=tolerance)
-    # Its own default, or enough for NIST's longest runs.
-    steps = 256 if tolerance == USUAL else 2000
+def _optimistix(residuals: Residuals, effort: Effort) -> Callable:
+    solver: Any = optimistix.LevenbergMarquardt(effort.tolerance, effort.tolerance)
+    # It seldom meets a tight tolerance, and then takes every step that it may.
+    steps = min(effort.budget, 2000)
 
     def solve(start: Any, data: Tree) -> Outcome:
         found: Any = optimistix.least_squares(
@@ -98,7 +106,7 @@ def _optimistix(residuals: Residuals, tolerance: float) -> Callable:
     return solve
 
 
-def _nlsq(residuals: Residuals, tolerance: float) -> Callable:
+def _nlsq(residuals: Residuals, effort: Effort) -> Callable:
     try:
         import nlsq
     except ModuleNotFoundError as error:
@@ -126,15 +134,17 @@ def _nlsq(residuals: Residuals, tolerance: float) -> Callable:
             xdata=jnp.asarray(np.concatenate(blocks)),
             ydata=jnp.asarray(zeros),
             data_mask=jnp.ones(zeros.shape, bool),
-            **_tolerances(tolerance),
+            **_tolerances(effort),
         )
         return Outcome(found["x"], found["success"], found["njev"])
 
     return solve
 
 
-def _tolerances(tolerance: float) -> dict[str, Any]:
-    return dict.fromkeys(("ftol", "xtol", "gtol"), tolerance) | {"max_nfev": _BUDGET}
+def _tolerances(effort: Effort) -> dict[str, Any]:
+    return dict.fromkeys(("ftol", "xtol", "gtol"), effort.tolerance) | {
+        "max_nfev": effort.budget
+    }
 
 
 OURS = Fitter("least_squares", _ours, traceable=True)

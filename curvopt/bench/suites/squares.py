@@ -63,7 +63,9 @@ def certified(report: Report, sets: Sequence[curves.Fits], field: list[Fitter]) 
     results, rows = Results(report.out / "nist.json", sets=len(sets)), []
 
     def outcomes(fitter: Fitter, fits: curves.Fits) -> list:
-        found = jax.device_get(_rows(fitter, fits, fits.starts, fits.data))
+        found = jax.device_get(
+            _rows(fitter, fits, fits.starts, fits.data, fitters.PATIENT)
+        )
         return np.transpose(
             [_digits(fits.errors(found.params)), found.jacobians]
         ).tolist()
@@ -133,8 +135,14 @@ def seconds(report: Report, field: list[Fitter], count: int) -> None:
     report.table("seconds", "Milliseconds, after compilation", list(rows.values()))
 
 
-def _rows(fitter: Fitter, fits: curves.Fits, starts: Any, data: tuple) -> Any:
-    return fitter.for_each_row(fits.residuals, fitters.TIGHT)(starts, data)
+def _rows(
+    fitter: Fitter,
+    fits: curves.Fits,
+    starts: Any,
+    data: tuple,
+    effort: fitters.Effort = fitters.TIGHT,
+) -> Any:
+    return fitter.for_each_row(fits.residuals, effort)(starts, data)
 
 
 def _digits(errors: Any) -> np.ndarray:

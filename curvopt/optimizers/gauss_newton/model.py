@@ -22,7 +22,7 @@ class Model(abc.ABC):
       columns: The norm of each column of J.
       gradient: Jᵀr.
       reduced: r, in the model's form.
-      unresolved: The share of the loss along directions that seem to be rounding.
+      out_of_depth: Whether the loss falls along a valley too narrow for the dtype.
       least_damping: The λ below which rounding would decide the step.
       corrections: How many corrections of a step cost less than a new model.
       good: The share of the predicted gain at which a step needs none.
@@ -33,7 +33,7 @@ class Model(abc.ABC):
     columns: jax.Array
     gradient: jax.Array
     reduced: jax.Array
-    unresolved: jax.Array | float = 0.0
+    out_of_depth: jax.Array | bool = False
     corrections, good, evens_scales = 8, 0.95, True
 
     def __init__(self, residuals: Residuals, pinned: jax.Array) -> None:

@@ -23,8 +23,9 @@ from curvopt.optimizers.gauss_newton.state import GaussNewtonState, Phase
 from curvopt.optimizers.gauss_newton.tangents import with_tangent
 
 _ROUNDINGS = 8
-# The factor on the damping when a step has led to a Jacobian that is not finite.
-_BACKING_OFF = 100
+# The factor on the damping when a step has led to a Jacobian that is not finite. It
+# is more than any one step can take away again.
+_BACKING_OFF = 1000
 # A column that has shrunk to this share of its scale puts a stop in doubt.
 _STALE = 0.1
 
@@ -137,7 +138,6 @@ class _Seen(NamedTuple):
       finite: Whether the residuals and their Jacobian are.
       grad_norm: Of the projected gradient, in the user's units.
       cosines: Between the residuals and each column that no bound holds.
-      level: The share of their norm by which rounding the params moves the residuals.
       noise: The share of the loss that rounding could hide.
       flat: Whether the gradient is within the tolerance.
       unchanged: Whether it has stopped, and nothing has changed since.
@@ -146,7 +146,6 @@ class _Seen(NamedTuple):
     finite: jax.Array
     grad_norm: jax.Array
     cosines: jax.Array
-    level: jax.Array
     noise: jax.Array
     flat: jax.Array
     unchanged: jax.Array
@@ -158,6 +157,7 @@ def _measure(
     slopes = jnp.where(held, 0, model.gradient)
     cosines = jnp.where(model.columns > 0, jnp.abs(slopes) / model.columns, 0)
     grad_norm = model.norm * (model.norm * norm(slopes))
+    # Rounding the params moves the residuals by this share of their norm.
     eps, tiny = model.residuals.rounding
     sizes = jnp.where(model.columns > 0, model.columns * model.x, 0)
     level = jnp.minimum(eps * norm(sizes) + tiny / eps / model.unit, 1)
@@ -169,7 +169,6 @@ def _measure(
         finite=jnp.isfinite(model.columns + model.gradient + model.norm).all(),
         grad_norm=grad_norm,
         cosines=cosines,
-        level=level,
         noise=noise,
         flat=~slopes.any() | (tolerance > 0) & (grad_norm <= tolerance),
         unchanged=unchanged,
@@ -191,16 +190,12 @@ def _next_phase(
     stationary = (found.close | (gains.max() <= slight)) & (shrinkage.min() > _STALE)
     # A column that vanishes at the minimum keeps a large cosine, but not in its scale.
     in_scale = found.close | (jnp.max(gains * shrinkage**2) <= slight)
-    # Most of the loss lies along a valley that this precision cannot follow.
-    blind = (
-        (model.unresolved > 0.5) & (seen.level < 1 / _ROUNDINGS) & (mobility > 0).all()
-    )
     return first_of(
         (~seen.finite & (phase == Phase.STEPPED), Phase.BACKED_OFF),
         (~seen.finite, Phase.NON_FINITE_START),
         (seen.flat, Phase.WITHIN_TOLERANCE),
         (seen.unchanged, phase),
-        (found.ended & blind, Phase.STALLED),
+        (found.ended & model.out_of_depth & (mobility > 0).all(), Phase.STALLED),
         (found.ended & (stationary | (phase == Phase.CONFIRMING)), Phase.CONVERGED),
         (found.ended & in_scale, Phase.CONFIRMING),
         (found.ended, Phase.STALLED),

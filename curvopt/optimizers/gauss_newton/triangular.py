@@ -50,11 +50,19 @@ class Triangular(Model):
         # Undamped, such a param would run far along a direction that is only rounding.
         dependent = jnp.abs(jnp.diag(self.triangle)) <= self.resolution * self.columns
         if residuals.size >= 4 * self.x.size:
-            self.unresolved = jnp.sum(
-                (dependent & (self.columns > 0)) * self.reduced**2
-            )
-            dependent &= self.unresolved <= min(_BY_CHANCE / residuals.size, 0.5)
+            self.out_of_depth, by_chance = self._judge(dependent & (self.columns > 0))
+            dependent &= by_chance
         self._floors = jnp.where(dependent, eps**0.5, 0).astype(self.x.dtype)
+
+    def _judge(self, dependent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Whether these columns hide most of the loss, or no more than chance would."""
+        share = jnp.sum(dependent * self.reduced**2)
+        # Large params may cancel, and leave little but their own rounding.
+        x = jnp.where(self.columns > 0, self.x, 0)
+        cancels = norm(self.triangle @ x) < _ROUNDINGS
+        cancels &= self.resolution * norm(self.columns * x) > 1
+        hidden = (share > 0.5) | cancels & dependent.any()
+        return hidden, share <= min(_BY_CHANCE / self.residuals.size, 0.5)
 
     def factor(self, mobility: jax.Array, damping: jax.Array) -> Tree:
         return mobility, jnp.sqrt(jnp.maximum(damping, self._floors))
