@@ -199,7 +199,7 @@ def _as_stored(
     for layout, rows, columns in zip(layouts, *stored, strict=True):
         # Up to 0.2.0, a leaf with two long sides was stored with no factors.
         if (
-            min(layout.shape[1:]) > blocks.LONGEST_FACTORED
+            min(layout.shape.rows, layout.shape.columns) > blocks.LONGEST_FACTORED
             and not rows.ndim + columns.ndim
         ):
             layout = layout.without_factors()
