@@ -92,10 +92,10 @@ def _parts(x: Any) -> tuple[Any, list]:
     if isinstance(x, (list, tuple, dict)):
         return id(x), list(x.values() if isinstance(x, dict) else x)
     slots = (n for kind in type(x).__mro__ for n in vars(kind).get("__slots__", ()))
-    own = (
+    held = (
         [] if _is_library(type(x).__module__) else [getattr(x, n, None) for n in slots]
     )
-    return id(x), [type(x), *getattr(x, "__dict__", {}).values(), *own]
+    return id(x), [type(x), *getattr(x, "__dict__", {}).values(), *held]
 
 
 def _named(function: types.FunctionType, cells: list) -> list:

@@ -58,7 +58,7 @@ class Optimizer(Bridged):
         accepted = set(inspect.signature(builder).parameters)
         if "betas" in options and "betas" in accepted:
             builder = functools.partial(builder, betas=options.pop("betas"))
-        elif np.ndim(options.get("betas")) == 1:
+        elif np.ndim(options.get("betas", 0)) == 1:
             options["betas"] = tuple(map(float, options["betas"]))
         self._accepted = accepted - {"params", "betas", "learning_rate"}
         # A `state_dict` holds only plain values, so the builder keeps the others.

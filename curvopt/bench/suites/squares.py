@@ -165,6 +165,7 @@ def _timed(field: list[Fitter], fits: curves.Fits, row: int | None) -> list:
         )
         given = jax.tree.map(lambda x, i=chosen: x[i], (fits.starts, fits.data[:2]))
         given = jax.device_put(given) if fitter.traceable else given
+        forms: dict[str, Any]
         if row is None:
             forms = {fitter.name: fitter.for_each_row(residuals, fitters.USUAL)}
         else:
