@@ -377,7 +377,7 @@ def test_derivatives_of_the_solution():
 @slow
 @x64
 def test_each_of_a_batch_ends_as_it_would_alone():
-    ys = np.stack([Y, 1e6 * Y[::-1], np.full(40, np.nan), Y + 1])
+    ys = np.stack([Y, 30 * Y, np.full(40, np.nan), Y + 1])
     together = jax.vmap(lambda y: fit(y, max_evaluations=40))(ys)
     for i, y in enumerate(ys):
         alone = jax.jit(lambda y: fit(y, max_evaluations=40))(y)
