@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
 
 from curvopt.core.branching import changed_if
 from curvopt.core.trees import Tree
@@ -55,7 +54,7 @@ class Normal(_Stored):
     def solve(self, factor: Tree, reduced: jax.Array) -> jax.Array:
         mobility, upper = factor
         slopes = mobility * (reduced @ self._jacobian)
-        return -mobility * cho_solve((upper.T, True), slopes)
+        return -mobility * jax.scipy.linalg.cho_solve((upper.T, True), slopes)
 
 
 class Kernel(_Stored):
@@ -79,7 +78,7 @@ class Kernel(_Stored):
 
     def solve(self, factor: Tree, reduced: jax.Array) -> jax.Array:
         mobility, upper = factor
-        weights = cho_solve((upper.T, True), reduced)
+        weights = jax.scipy.linalg.cho_solve((upper.T, True), reduced)
         return -mobility * (mobility * (weights @ self._jacobian))
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 
 from curvopt.core.trees import Tree
 from curvopt.optimizers.gauss_newton.model import Model
@@ -72,7 +71,7 @@ class Triangular(Model):
         top = jnp.column_stack([self.triangle * mobility, reduced])
         bottom = jnp.pad(jnp.diag(weights), ((0, 0), (0, 1)))
         both = _upper(jnp.concatenate([top, bottom]))[:-1]
-        return -mobility * solve_triangular(both[:, :-1], both[:, -1])
+        return -mobility * jax.scipy.linalg.solve_triangular(both[:, :-1], both[:, -1])
 
     def image(self, step: jax.Array) -> jax.Array:
         return self.triangle @ step
