@@ -90,8 +90,8 @@ class _Kind:
             len(columns[0]) if columns else 1,
         )
         names = tracing.primitives(jaxpr)
-        self.reverse_only = any("custom_vjp" in name for name in names)
-        self._forward = not self.reverse_only and (
+        reverse_only = any("custom_vjp" in name for name in names)
+        self._forward = not reverse_only and (
             x.size <= max(self.width, _ALWAYS_FORWARD) or "while" in names
         )
         devices = max((sharding.mesh_size(column) for column in columns), default=1)

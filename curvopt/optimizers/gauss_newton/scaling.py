@@ -20,9 +20,14 @@ def mobility(model: Model, scales: jax.Array, held: jax.Array) -> jax.Array:
     return jnp.where(held | (scales == 0), 0, model.unit / scales)
 
 
+def scaled(step: jax.Array | int, mobility: jax.Array) -> jax.Array:
+    """A step in the params' scales, and 0 for what cannot move."""
+    return jnp.where(mobility > 0, step / mobility, 0)
+
+
 def evened(mobility: jax.Array) -> jax.Array:
     """A network trains best with one scale. Each stays within a factor of its own."""
-    scales = jnp.where(mobility > 0, 1 / mobility, 0)
+    scales = scaled(1, mobility)
     typical = jnp.sqrt(jnp.count_nonzero(scales).astype(scales.dtype)) / norm(scales)
     even = jnp.clip(typical, mobility / _EVENING, mobility * _EVENING)
     return jnp.where(mobility > 0, even, 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from curvopt.optimizers.gauss_newton import trial
+from curvopt.optimizers.gauss_newton import scaling, trial
 from curvopt.optimizers.gauss_newton.model import Model
 
 FIRST_DAMPING = 1e-3
@@ -171,9 +171,7 @@ def _tried(setting: Setting, old: Search) -> Search:
 
 def _outgrows(step: jax.Array, x: jax.Array, mobility: jax.Array) -> jax.Array:
     """Such a step can carry a rate onto a plateau, where it no longer matters."""
-    moved, size = (
-        jnp.linalg.norm(jnp.where(mobility > 0, v / mobility, 0)) for v in (step, x)
-    )
+    moved, size = (jnp.linalg.norm(scaling.scaled(v, mobility)) for v in (step, x))
     return (moved > size) & (size > 0)
 
 

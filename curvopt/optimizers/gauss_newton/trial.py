@@ -1,5 +1,6 @@
 """A damped step within the bounds, and its correction for the residuals' curvature."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import optax
 
 from curvopt.core.branching import changed_if, for_any_member
 from curvopt.core.trees import Tree
+from curvopt.optimizers.gauss_newton import scaling
 from curvopt.optimizers.gauss_newton.model import Model
 
 # How often a step is solved again with the params that crossed a bound held on it.
@@ -96,10 +98,7 @@ def accelerated(
       most: Evaluations. With 0, the norm is infinite.
     """
     velocity, mobility, factor = proposal
-
-    def scaled(step: jax.Array) -> jax.Array:
-        return jnp.where(mobility > 0, step / mobility, 0)
-
+    scaled = functools.partial(scaling.scaled, mobility=mobility)
     longest = _LONGEST_CORRECTION * jnp.linalg.norm(scaled(velocity))
 
     def corrected(old: _Correcting, kept: Any) -> _Correcting:
