@@ -11,6 +11,7 @@ The layout and the signs are part of the stored format of a state.
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from curvopt.core.dtypes import widen
 from curvopt.core.partition_metadata import rename_axes
-from curvopt.core.sharding import full_like, on_several_devices
+from curvopt.core.sharding import full_like, mesh_size
 from curvopt.core.trees import Tree
 
 # A squared norm from b buckets errs by at most about √(2/b): here 1.6 per cent.
@@ -30,6 +31,8 @@ MOST_SLABS = 32
 MOST_BLOCKS = 64
 # The largest share of a block that may be padding.
 _MOST_PADDING = 1 / 8
+# XLA widens a whole copy of a half-precision leaf for a kernel that takes more.
+_SLABS_AT_ONCE = 11
 
 
 class _Layout(NamedTuple):
@@ -97,7 +100,7 @@ def _sketch_leaf(leaf: jax.Array) -> jax.Array:
     if leaf.size < 2 * LEAST_BUCKETS:
         return leaf
     layout, sharding = _layout(leaf.shape), jax.typeof(leaf).sharding
-    fold = functools.partial(_fold, layout=layout, sharded=on_several_devices(leaf))
+    fold = functools.partial(_fold, layout=layout, pieces=_pieces(leaf, layout))
     if not any(sharding.spec):
         return fold(leaf)
     # Explicit axes refuse uneven cuts, so the compiler lays these out.
@@ -109,54 +112,75 @@ def _sketch_leaf(leaf: jax.Array) -> jax.Array:
     return jax.sharding.auto_axes(fold, out_sharding=result)(leaf)
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "sharded"))
-def _fold(leaf: jax.Array, layout: _Layout, sharded: bool) -> jax.Array:
+def _pieces(leaf: jax.Array, layout: _Layout) -> int:
+    """Equal parts of the last axis, of which a device holds whole ones if it can."""
+    if layout.offsets == 1:
+        return 1
+    columns = leaf.shape[-1]
+    common = math.gcd(columns, mesh_size(leaf))
+    return max(n for n in range(1, columns // layout.offsets + 1) if common % n == 0)
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "pieces"))
+def _fold(leaf: jax.Array, layout: _Layout, pieces: int) -> jax.Array:
     before, after = leaf.shape[: layout.axis], leaf.shape[layout.axis + 1 :]
-    blocks = widen(leaf).reshape(*before, layout.blocks, -1, *after)
-    shape = *before, layout.blocks, layout.width, *after
+    parted = after if layout.offsets == 1 else (pieces, after[0] // pieces)
+    blocks = widen(leaf).reshape(*before, layout.blocks, -1, *parted)
+    shape = *before, layout.blocks, layout.width, *parted
     numbers = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape)
-    add_slabs = _add_stacked if sharded else _add_one_by_one
-    return add_slabs(blocks, numbers, layout).reshape(*before, -1, *after)
-
-
-def _add_stacked(blocks: jax.Array, numbers: jax.Array, layout: _Layout) -> jax.Array:
-    """Rotates by one bit of the offsets at a time, so that few entries travel."""
-    axis, slabs, offsets = layout.axis + 1, layout.slabs, layout.offsets
-    before, after = numbers.shape[:axis], numbers.shape[axis:]
-    stack = _padded(blocks, axis, slabs * layout.width).reshape(*before, slabs, *after)
-    slab = jax.lax.broadcasted_iota(jnp.uint32, stack.shape, axis)
-    column = jnp.arange(stack.shape[-1], dtype=jnp.uint32)
-    rotated = (column + len(column) - slab % offsets) % len(column)
-    bucket = jnp.expand_dims(numbers, axis) - column + rotated
-    stack = _signed(stack, _hash(bucket), slab)
-    for bit in range(offsets.bit_length() - 1):
-        even, odd = jnp.unstack(stack.reshape(*before, -1, 2, *after), axis=axis + 1)
-        stack = even + jnp.roll(odd, -(1 << bit), axis=-1)
-    return stack.sum(axis)
-
-
-def _add_one_by_one(
-    blocks: jax.Array, numbers: jax.Array, layout: _Layout
-) -> jax.Array:
-    """The same sum, spelled out so that one device makes a single pass."""
-    axis, width, hashes = layout.axis + 1, layout.width, _hash(numbers)
-    # A whole rotation would not vectorize, so the columns that wrap are added apart.
-    edge = layout.offsets - 1
-    rest = hashes.shape[-1] - edge
-    shifted, wrapped = [], []
-    for i, start in enumerate(range(0, blocks.shape[axis], width)):
-        stop, offset = min(start + width, blocks.shape[axis]), i % layout.offsets
-        slab = _padded(jax.lax.slice_in_dim(blocks, start, stop, 1, axis), axis, width)
-        shifted.append(
-            _signed(slab[..., offset : rest + offset], hashes[..., :rest], i)
-        )
-        # Pads fuse into the sum, where a concatenation would be a kernel of its own.
-        tail = _padded(slab[..., rest + offset :], -1, edge)
-        head = _padded(slab[..., :offset], -1, edge, start=edge - offset)
-        wrapped.append(_signed(tail + head, hashes[..., rest:], i))
-    sums = [functools.reduce(jnp.add, terms) for terms in (shifted, wrapped)]
+    # A whole rotation would not vectorize, so a piece's last columns are added apart.
+    rest = shape[-1] - (layout.offsets - 1)
+    sums = [_add_slabs(blocks, numbers[..., :rest], layout)]
+    if layout.offsets > 1:
+        sums.append(_add_edges(blocks, numbers[..., rest:], layout))
     # Without the barrier, the join swallows both sums and stops their vectorization.
-    return jnp.concatenate(jax.lax.optimization_barrier(sums), axis=-1)
+    joined = jnp.concatenate(jax.lax.optimization_barrier(sums), axis=-1)
+    return joined.reshape(*before, -1, *after)
+
+
+def _add_slabs(
+    blocks: jax.Array,
+    numbers: jax.Array,
+    layout: _Layout,
+    columns: Callable[[jax.Array, int], jax.Array] | None = None,
+    at_once: int = _SLABS_AT_ONCE,
+) -> jax.Array:
+    """Spelled out slab by slab, so that each device reads its part once.
+
+    `columns` maps a slab and its offset to its entries for the buckets of these
+    `numbers`. By default they are the ones from the offset on.
+    """
+    axis, width, hashes = layout.axis + 1, layout.width, _hash(numbers)
+    columns = columns or (lambda slab, n: slab[..., n : n + numbers.shape[-1]])
+    total = jnp.zeros(numbers.shape, blocks.dtype)
+    for i, start in enumerate(range(0, blocks.shape[axis], width)):
+        stop = min(start + width, blocks.shape[axis])
+        slab = _padded(jax.lax.slice_in_dim(blocks, start, stop, 1, axis), axis, width)
+        if i and i % at_once == 0:
+            total = jax.lax.optimization_barrier(total)
+        total += _signed(columns(slab, i % layout.offsets), hashes, i)
+    return total
+
+
+def _add_edges(blocks: jax.Array, numbers: jax.Array, layout: _Layout) -> jax.Array:
+    """A matrix's buckets that are filled from one piece's end and the next's start."""
+    edge = numbers.shape[-1]
+
+    def wrapped(slab: jax.Array, offset: int) -> jax.Array:
+        # Pads fuse into the sum, where a concatenation would be a kernel of its own.
+        end = _padded(slab[..., slab.shape[-1] - edge + offset :], -1, edge)
+        return end + _padded(slab[..., :offset], -1, edge, start=edge - offset)
+
+    if blocks.shape[-2] == 1:
+        return _add_slabs(blocks, numbers, layout, wrapped, _SLABS_AT_ONCE // 2 + 1)
+    # The starts are summed where they lie, so that only their sum travels.
+    ends = _padded(blocks[..., -edge:], -1, 2 * edge)
+    starts = _padded(blocks[..., :edge], -1, 2 * edge, start=edge)
+    both = jax.lax.optimization_barrier(jnp.stack([ends, starts], -2))
+    numbers = jnp.stack([numbers, jnp.roll(numbers, 1, -2)], -2)
+    sums = _add_slabs(both, numbers, layout, at_once=MOST_SLABS)
+    own, of_next = jnp.unstack(jax.lax.optimization_barrier(sums), axis=-2)
+    return own + jnp.roll(of_next, -1, -2)
 
 
 def _padded(array: jax.Array, axis: int, length: int, start: int = 0) -> jax.Array:

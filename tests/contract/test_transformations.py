@@ -150,9 +150,7 @@ def test_a_donated_step_needs_no_large_temporaries(optimizer, dtype, weight_deca
         jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
     )
     float32_bytes = 4 * sum(leaf.size for leaf in params)
-    # A CPU widens a whole half-precision leaf before it cuts the slabs of a sketch.
-    widened = dtype == "bfloat16" and optimizer.options.get("history") == "sketch"
-    allowed = 2.2 if widened or "copies" in optimizer.traits else 0.1
+    allowed = 2.2 if "copies" in optimizer.traits else 0.1
     if "search" in optimizer.traits:
         allowed = 15  # Working vectors, but no copy of its stored ones.
     if "residuals" in optimizer.traits:

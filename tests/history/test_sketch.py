@@ -59,6 +59,7 @@ def test_one_row_or_column_keeps_its_norm(shape):
         ((1024, 512), P(None, "x")),
         ((1001, 512), P(None, "x")),
         ((5000, 64), P("x")),
+        ((4096, 128), P(None, "x")),
         ((2, 2, 256, 512), P(None, None, "x")),
         ((300_000,), P("x")),
     ],
