@@ -13,8 +13,7 @@ from curvopt.core.vectors import Space, Vector
 Bounds = tuple[Any, Any]
 _FORM = (
     "`bounds` must be (lower, upper), each of them None, a scalar, an array or a "
-    "prefix of the params tree. For SciPy's pair for each variable, pass "
-    "`tuple(map(list, zip(*pairs)))`."
+    "prefix of the params tree. For one vector, SciPy's forms serve too."
 )
 
 
@@ -59,19 +58,23 @@ class Box(NamedTuple):
 
 
 def check_form(bounds: Any) -> None:
-    """Requires None or a pair."""
-    is_pair = isinstance(bounds, (tuple, list)) and len(bounds) == 2
-    if bounds is not None and not is_pair:
+    """Requires None, a pair, or one of SciPy's forms."""
+    known = _is_pair(bounds) or _is_pairs(bounds) or hasattr(bounds, "lb")
+    if bounds is not None and not known:
         raise TypeError(f"{_FORM} Got {bounds!r}.")
 
 
-def per_param(bounds: Bounds | None, params: Tree) -> Bounds | None:
+def per_param(bounds: Any, params: Tree) -> Bounds | None:
     """Two trees like `params`, of arrays that broadcast to its leaves."""
     check_form(bounds)
     if bounds is None:
         return None
     leaves = jax.tree.leaves_with_path(params)
-    if [(path, jnp.shape(x)) for path, x in leaves] == [((), (2,))]:
+    if hasattr(bounds, "lb"):
+        bounds = np.squeeze(bounds.lb), np.squeeze(bounds.ub)
+    elif not _is_pair(bounds):
+        bounds = _sides_of(bounds, params)
+    elif [(path, jnp.shape(x)) for path, x in leaves] == [((), (2,))]:
         _refuse_pairs(bounds)
     sides = [
         arrays_per_leaf(f"bounds[{side}]", bounds[side], params, default)
@@ -111,13 +114,31 @@ def landing_inside(
     return update + inward
 
 
+def _is_pair(x: Any) -> bool:
+    return isinstance(x, (tuple, list)) and len(x) == 2
+
+
+def _is_pairs(x: Any) -> bool:
+    return isinstance(x, (tuple, list)) and bool(x) and all(map(_is_pair, x))
+
+
+def _sides_of(pairs: Any, params: Tree) -> Bounds:
+    """From SciPy's (lower, upper) for each variable."""
+    is_vector = isinstance(params, (tuple, list)) or getattr(params, "ndim", 0) == 1
+    if not is_vector or len(params) != len(pairs):
+        what = f"{len(params)} variables" if is_vector else "params that are no vector"
+        raise TypeError(f"{_FORM} Got {len(pairs)} pairs, for {what}.")
+    lower, upper = zip(*pairs, strict=True)
+    return list(lower), list(upper)
+
+
 def _refuse_pairs(bounds: Bounds) -> None:
     """For two variables, SciPy's form would otherwise be misread without a word."""
     tuples = any(isinstance(side, tuple) for side in bounds)
     if tuples or all(isinstance(part, list) for part in (bounds, *bounds)):
         raise TypeError(
-            f"{_FORM} With two variables, {bounds!r} could mean either form: write "
-            "([lower, lower], [upper, upper])."
+            f"With two variables, `bounds` of {bounds!r} could be SciPy's pair for each, "
+            "or the two sides. Write ([lower, lower], [upper, upper])."
         )
 
 

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-import itertools
+import math
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
@@ -172,19 +172,19 @@ def _check_invertible(params: Tree) -> None:
 def _over_all_params(matrix: Any, params: Tree, form: Form) -> tuple[jax.Array, Tree]:
     """The covariance with zeros for fixed leaves, and the standard errors as a tree."""
     leaves = jax.tree.leaves(params)
-    sizes = [np.size(leaf) if problem.is_number(leaf) else 0 for leaf in leaves]
-    places = np.flatnonzero(
-        np.repeat(np.array(form.roles[: len(sizes)]) == "free", sizes)
-    )
-    whole = (
-        jnp.zeros((sum(sizes),) * 2, matrix.dtype)
-        .at[np.ix_(places, places)]
-        .set(matrix)
-    )
-    roots = jnp.sqrt(jnp.diag(whole))
-    pieces = jnp.split(roots, list(itertools.accumulate(sizes))[:-1])
-    errors = (
-        piece.reshape(np.shape(leaf)) if problem.is_number(leaf) else None
-        for piece, leaf in zip(pieces, leaves, strict=True)
-    )
+    shapes = tuple(np.shape(x) if problem.is_number(x) else None for x in leaves)
+    whole, errors = _spread(matrix, shapes, form.roles[: len(leaves)])
     return whole, with_leaves(params, errors)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _spread(matrix: jax.Array, shapes: tuple, roles: tuple) -> tuple[jax.Array, list]:
+    sizes = [0 if shape is None else math.prod(shape) for shape in shapes]
+    places = np.flatnonzero(np.repeat(np.array(roles) == "free", sizes))
+    whole = jnp.zeros((sum(sizes),) * 2, matrix.dtype)
+    whole = whole.at[np.ix_(places, places)].set(matrix)
+    roots = jnp.sqrt(jnp.diag(whole))
+    return whole, [
+        None if shape is None else piece.reshape(shape)
+        for piece, shape in zip(jax.lax.split(roots, sizes), shapes, strict=True)
+    ]

@@ -38,9 +38,11 @@ def fit(y=None, **options):
     return curvopt.least_squares(misfit, START, data=data, **options)
 
 
-def by_scipy(y=Y, **options):
+def by_scipy(y=Y, start=None, **options):
     tight = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15)
-    return optimize.curve_fit(curve, T, y, START, method="trf", **tight, **options)
+    return optimize.curve_fit(
+        curve, T, y, start or START, method="trf", **tight, **options
+    )
 
 
 @x64
@@ -438,12 +440,56 @@ def test_a_valley_at_the_limit_of_float32_is_followed_or_admitted():
 
 @slow
 def test_a_wall_of_nan_jacobians_ends_the_run_at_its_own_loss():
-    def hill(p):
-        return p[0] / (1 + (T / p[1]) ** p[2]) - 3 / (1 + (T / 2) ** 0.7)
+    def cut_off(p):
+        return p - 5 + 0 * jnp.sqrt(jnp.maximum(2 - p, 0))
 
-    result = curvopt.least_squares(hill, np.array([2.0, 1, 2]))
+    # These are too many params for differences to stand in.
+    result = curvopt.least_squares(cut_off, np.zeros(40))
     assert result.status == "stalled"
-    close(result.value, np.sum(hill(result.params) ** 2) / 2, 1e-3)
+    close(result.value, np.sum(cut_off(result.params) ** 2) / 2, 1e-3)
+
+
+AT_ZERO = {
+    "power": lambda x, a, k, n, xp: a / (1 + (x / k) ** n),
+    "quotient": lambda x, a, k, n, xp: a / (1 + (k / x) ** n),
+    "logarithm": lambda x, a, k, n, xp: a / (1 + xp.exp(n * xp.log(k / x))),
+    "root": lambda x, a, k, n, xp: a * xp.exp(-xp.sqrt(x / k)) + n * x / k,
+}
+
+
+@pytest.mark.parametrize("x64_mode", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize(
+    "name",
+    ["quotient", *(pytest.param(n, marks=slow) for n in AT_ZERO if n != "quotient")],
+)
+@pytest.mark.filterwarnings("ignore:divide by zero")
+def test_a_zero_dose_fits_as_in_curve_fit(name, x64_mode):
+    def response(x, floor, *rest, xp=np):
+        return floor + AT_ZERO[name](x, *rest, xp)
+
+    doses = np.append(np.zeros(10), np.geomspace(1e-8, 1e-5, 30))
+    y, start = response(doses, 0, 100, 4e-7, 0.7) + 20 * NOISE, [0, 80, 1e-6, 1.5]
+    with jax.enable_x64(x64_mode):
+        result = curvopt.least_squares(
+            lambda p, point: response(point[0], *p, xp=jnp) - point[1],
+            np.array(start),
+            data=(doses, y),
+            bounds=[(None, None), (0, None), (0, None), (0, 5)],
+            covariance=True,
+        )
+    found, errors = map(np.asarray, (result.params, result.standard_errors))
+    best, covariance = optimize.curve_fit(response, doses, y, [1, 100, 4e-7, 0.7])
+    assert result.success
+    assert (np.abs(found - best) < 0.01 * errors).all()
+    close(errors, np.diag(covariance) ** 0.5, 0.01)
+
+
+@slow
+def test_scipys_bounds_object():
+    result = fit(bounds=optimize.Bounds([0, 0, 0.7], np.inf))
+    close(
+        result.params, by_scipy(bounds=([0, 0, 0.7], np.inf), start=[1, 1, 1])[0], 1e-4
+    )
 
 
 @slow

@@ -13,7 +13,7 @@ from curvopt.core import sharding, tracing
 from curvopt.core.dtypes import Rounding
 from curvopt.core.trees import Tree
 from curvopt.core.vectors import as_reals
-from curvopt.optimizers.gauss_newton import losses
+from curvopt.optimizers.gauss_newton import differences, losses
 from curvopt.optimizers.gauss_newton.objective import Objective, real_vector
 
 # A chunk's Jacobian has about this many entries, to stay in a CPU's cache.
@@ -45,7 +45,12 @@ class Chunk(NamedTuple):
     def linearized(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The Jacobian, of shape (shards, rows, params), and the residuals."""
         # Fused with whatever stores it, the Jacobian is made many times more slowly.
-        return jax.lax.optimization_barrier(self._mapped(self.kind.linearized, x))
+        jacobian, r = jax.lax.optimization_barrier(
+            self._mapped(self.kind.linearized, x)
+        )
+        if x.size <= _DIRECTIONS_AT_ONCE:
+            jacobian = differences.mended(jacobian, r, self.residuals, x)
+        return jacobian, r
 
     @property
     def length(self) -> int:

@@ -103,7 +103,7 @@ def test_bounds_are_a_prefix_of_any_tree():
         ((np.array([0, 3, 0]), 2), r"params\[1\], 3.0 and 2.*cross"),
         ((np.nan, None), "hold a NaN"),
         ((np.inf, None), "no finite value"),
-        ([(0, 1)] * 3, "SciPy's pair for each variable"),
+        ([(0, 1)] * 4, "4 pairs, for 3 variables"),
         ((np.zeros(4), None), r"bounds\[0\]"),
     ],
 )
