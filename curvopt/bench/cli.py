@@ -27,6 +27,7 @@ _BENCHMARKS = (
     "fit",
     "solve",
     "squares",
+    "interfaces",
     "pinn",
     "torch",
     "sketch",

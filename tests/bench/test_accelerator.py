@@ -43,6 +43,7 @@ def test_every_part_is_a_valid_command_and_the_contract_is_covered(mode, tmp_pat
         "fit",
         "solve",
         "squares",
+        "interfaces",
         "pinn",
         "torch",
     }

@@ -133,13 +133,25 @@ def test_step_measures_each_interface(tmp_path):
         ]
     )
     records = results.load(tmp_path / "step.json", "")["records"]
-    assert len(records) == 4
+    assert len(records) == 6
     for case, costs in records.items():
         assert costs["ROC"]["state_bytes"] / costs["Adam"][
             "state_bytes"
         ] == pytest.approx(1.5, rel=1e-3)
-        assert ("temporary_bytes" in costs["ROC"]) == ("eager" not in case)
+        in_parts = "eager" in case or "nnx" in case
+        assert ("temporary_bytes" in costs["ROC"]) != in_parts
     assert "(1.50)" in (tmp_path / "step.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_both_solvers_are_right_through_each_interface(tmp_path):
+    through = ["--interface", "vmap", "linen", "nnx", "sharded"]
+    cli.main(
+        ["bench", "interfaces", "--size", "small", *through, "--out", str(tmp_path)]
+    )
+    table = rows(tmp_path / "interfaces.md")
+    assert len(table) == 8
+    assert [case for case, row in table.items() if "wrong" in row[0]] == []
 
 
 @pytest.mark.parametrize(("index", "rate"), [(0, 1.0), (1, 1.0), (2, 0.003)])

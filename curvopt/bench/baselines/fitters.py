@@ -1,4 +1,4 @@
-"""Least-squares solvers as single calls, with exact Jacobians from JAX."""
+"""Solvers of a sum of squares as single calls, with exact derivatives from JAX."""
 
 import functools
 import logging
@@ -141,6 +141,51 @@ def _nlsq(residuals: Residuals, effort: Effort) -> Callable:
     return solve
 
 
+def _squares(residuals: Residuals, params: Any, data: Tree) -> jax.Array:
+    return jnp.sum(residuals(params, data) ** 2)
+
+
+def _minimize(residuals: Residuals, effort: Effort) -> Callable:
+    loss = functools.partial(_squares, residuals)
+
+    def solve(start: Any, data: Tree) -> Outcome:
+        found = curvopt.minimize(loss, start, args=(data,))
+        return Outcome(found.params, found.success, found.evaluations)
+
+    return solve
+
+
+def _scipy_minimize(method: str, residuals: Residuals, effort: Effort) -> Callable:
+    evaluate = jax.jit(jax.value_and_grad(functools.partial(_squares, residuals)))
+
+    def solve(start: Any, data: Tree) -> Outcome:
+        data = jax.device_put(data)
+        found = optimize.minimize(
+            lambda x: jax.device_get(evaluate(x, data)),
+            start,
+            jac=True,
+            method=method,
+            tol=effort.tolerance,
+        )
+        return Outcome(found.x, found.success, found.njev)
+
+    return solve
+
+
+def _optimistix_bfgs(residuals: Residuals, effort: Effort) -> Callable:
+    loss = functools.partial(_squares, residuals)
+    solver: Any = optimistix.BFGS(effort.tolerance, effort.tolerance)
+
+    def solve(start: Any, data: Tree) -> Outcome:
+        found: Any = optimistix.minimise(
+            loss, solver, start, data, max_steps=effort.budget, throw=False
+        )
+        success = found.result == optimistix.RESULTS.successful
+        return Outcome(found.value, success, found.stats["num_steps"])
+
+    return solve
+
+
 def _tolerances(effort: Effort) -> dict[str, Any]:
     return dict.fromkeys(("ftol", "xtol", "gtol"), effort.tolerance) | {
         "max_nfev": effort.budget
@@ -155,3 +200,10 @@ PEERS = (
     Fitter("Optimistix LM", _optimistix, traceable=True),
 )
 NLSQ = Fitter("NLSQ", _nlsq)
+# These see only the sum, and count gradients as their Jacobians.
+MINIMIZE = Fitter("minimize", _minimize, traceable=True)
+MINIMIZERS = (
+    Fitter("SciPy BFGS", functools.partial(_scipy_minimize, "BFGS")),
+    Fitter("SciPy L-BFGS-B", functools.partial(_scipy_minimize, "L-BFGS-B")),
+    Fitter("Optimistix BFGS", _optimistix_bfgs, traceable=True),
+)

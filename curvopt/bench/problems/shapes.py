@@ -38,6 +38,30 @@ def _gpt2() -> Shapes:
         yield from (*norm, *_dense(width, 4 * width, width))
 
 
+def _unet() -> Shapes:
+    """A small one, for segmenting colour images."""
+    down, up = (3, 24, 48, 96), ((144, 48), (72, 24))
+    for inputs, outputs in *pairwise(down), *up:
+        for sources in inputs, outputs:
+            yield from ((3, 3, sources, outputs), (outputs,))
+    yield from ((1, 1, 24, 5), (5,))
+
+
+def _llama() -> Shapes:
+    """Six layers, with grouped queries and gated MLPs."""
+    width, keys, hidden, tokens = 576, 192, 1536, 12_000
+    yield from ((tokens, width), (width,))
+    for _ in range(6):
+        yield from (
+            (width,),
+            (width, width),
+            (width, keys),
+            (width, keys),
+            (width, width),
+        )
+        yield from ((width,), (width, hidden), (width, hidden), (hidden, width))
+
+
 def _tiny(leaves: int) -> Shapes:
     for layer in range(leaves // 2):
         yield from _dense(8, 4 + 2 * (layer % 5))
@@ -47,6 +71,8 @@ TREES: dict[str, Callable[[], Shapes]] = {
     "mlp": partial(_dense, 784, 128, 64, 10),
     "resnet50": _resnet50,
     "gpt2": _gpt2,
+    "unet": _unet,
+    "llama": _llama,
     "leaves-250": partial(_tiny, 250),
     "leaves-1000": partial(_tiny, 1000),
 }

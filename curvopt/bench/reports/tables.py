@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -25,6 +26,11 @@ def median_and_range(values: Iterable[float], spec: str, missing: str = "–") -
         for value in (statistics.median(ordered), ordered[0], ordered[-1])
     )
     return median if least == greatest else f"{median} ({least} to {greatest})"
+
+
+def significant(value: float) -> str:
+    """To three digits, and with no exponent."""
+    return np.format_float_positional(value, 3, fractional=False, trim="-")
 
 
 def for_console(rows: Rows, style: box.Box = box.SIMPLE_HEAD) -> Table:

@@ -1,32 +1,37 @@
 """`curvopt bench step`: the time and memory of one step, beside `optax.adam`."""
 
-import contextlib
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
 import optax
+from flax import nnx
 from flax.training.train_state import TrainState
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from curvopt.bench.problems import shapes
-from curvopt.bench.racing import contestants, timing
+from curvopt.bench.racing import contestants, devices, timing
 from curvopt.bench.racing.problem import Contestant
 from curvopt.bench.racing.results import NUMBER, Results
+from curvopt.bench.reports import tables
 from curvopt.bench.reports.report import Report
 from curvopt.bench.suites.options import Optimizers, Out
 from curvopt.core.trees import Tree
 
 Dtype = Literal["float32", "bfloat16"]
-Interface = Literal["jit", "eager", "flax", "sharded"]
+Interface = Literal["jit", "eager", "vmap", "flax", "nnx", "sharded"]
 # Small trees are timed more often, since one of their steps is within the noise.
 _PARAMETERS_TIMED, _ROUNDS = 500_000_000, (7, 100)
 _LEAF_COST = 50_000  # The overhead of a leaf, in parameters.
+_MEMBERS = 2  # Under vmap.
+# The cost of a call that compiles in parts, or in a file from 0.2.0, may be missing.
+_COSTS = dict.fromkeys(
+    ["seconds", "state_bytes", "param_bytes"], NUMBER
+) | dict.fromkeys(["compile_seconds", "temporary_bytes"], NUMBER | EllipsisType)
 
 
 def step(
@@ -42,20 +47,16 @@ def step(
     Args:
       tree: The parameter shapes. "gpt2" needs about 16 GB of memory.
       dtype: Of the params and gradients.
-      interface: How the step is called. On a CPU, "sharded" uses two devices.
+      interface: How the step is called. "flax" is Linen's TrainState, and "vmap" takes
+        two models. On a CPU, "sharded" uses two devices.
     """
-    # It is too late, and needless, where the caller has set JAX's devices up.
-    with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", 2)
-    results = Results(out / "step.json", devices=jax.device_count())
+    results = Results(out / "step.json", devices=devices.at_least_two())
     field, rows = contestants.named("adam", *optimizer), []
     names = [contestant.name for contestant in field]
     with Report(out) as report:
         for case in report.track(list(itertools.product(tree, dtype, interface))):
             report.note(label := ", ".join(case))
-            compiled = [] if "eager" in case else ["compile_seconds", "temporary_bytes"]
-            costs = ["seconds", "state_bytes", "param_bytes", *compiled]
-            form = dict.fromkeys(names, dict.fromkeys(costs, NUMBER))
+            form = dict.fromkeys(names, _COSTS)
             key = ", ".join([label, *names])
             found = results.recall(key, partial(_measure, field, *case), form)
             rows += [_row(label, name, found[name], found["Adam"]) for name in names]
@@ -75,7 +76,7 @@ def _measure(
         }
         for size in (0.1, 0.01)
     )
-    place = partial(jax.tree.map, partial(_placed, sharded=interface == "sharded"))
+    place = partial(jax.tree.map, partial(_placed, interface=interface))
     grads, calls, costs = place(grads), {}, {}
     for c in field:
         tx = c.build(1e-3)
@@ -86,16 +87,13 @@ def _measure(
     return {name: costs[name] | {"seconds": seconds[name]} for name in calls}
 
 
-def _placed(leaf: np.ndarray, sharded: bool) -> jax.Array:
-    """A copy, which steps may donate. If sharded, a matrix's last axis is split."""
-    mesh = Mesh(jax.devices(), ("devices",))
-    split = leaf.ndim > 1 and leaf.shape[-1] % mesh.size == 0
-    spec = (
-        PartitionSpec(*[None] * (leaf.ndim - 1), "devices")
-        if split
-        else PartitionSpec()
+def _placed(leaf: np.ndarray, interface: str) -> jax.Array:
+    """A copy, which steps may donate."""
+    if interface == "sharded":
+        return (devices.split if leaf.ndim > 1 else devices.replicated)(leaf.copy())
+    return jax.device_put(
+        np.stack([leaf] * _MEMBERS) if interface == "vmap" else leaf.copy()
     )
-    return jax.device_put(leaf.copy(), NamedSharding(mesh, spec) if sharded else None)
 
 
 def _stepper(
@@ -104,43 +102,65 @@ def _stepper(
     """A call that applies the same gradients each time, and its costs but for time."""
 
     def apply(carry: Any, grads: Tree) -> Any:
-        if interface == "flax":
-            return carry.apply_gradients(grads=grads)
         updates, state = tx.update(grads, carry[1], carry[0])
         return optax.apply_updates(carry[0], updates), state
 
-    flax = TrainState.create(apply_fn=None, params=params, tx=tx)
-    carry = flax if interface == "flax" else (params, flax.opt_state)
-    advance: Any = apply if interface == "eager" else jax.jit(apply, donate_argnums=0)
-    trees = {"state_bytes": flax.opt_state, "param_bytes": params}
-    costs = {k: sum(x.nbytes for x in jax.tree.leaves(v)) for k, v in trees.items()}
-    if interface != "eager":
-        start = time.perf_counter()
-        memory = advance.lower(carry, grads).compile().memory_analysis()
-        costs["compile_seconds"] = time.perf_counter() - start
-        costs["temporary_bytes"] = memory.temp_size_in_bytes
+    advance: Any
+    carry: Any
+    jit = partial(jax.jit, donate_argnums=0)
+    match interface:
+        case "flax":
+            carry = TrainState.create(apply_fn=None, params=params, tx=tx)
+            advance = jit(lambda state, grads: state.apply_gradients(grads=grads))
+        case "nnx":
+            carry, grads, advance = _in_nnx(tx, params, grads)
+        case "vmap":
+            carry, advance = (params, jax.vmap(tx.init)(params)), jit(jax.vmap(apply))
+        case _:
+            carry = params, tx.init(params)
+            advance = apply if interface == "eager" else jit(apply)
 
     def call() -> Any:
         nonlocal carry
         return (carry := advance(carry, grads))
 
+    own, held = (sum(x.nbytes for x in jax.tree.leaves(t)) for t in (params, carry))
+    costs: dict = {"state_bytes": held - own, "param_bytes": own}
+    costs["compile_seconds"] = timing.seconds(call)
+    if interface not in ("eager", "nnx"):
+        memory = advance.lower(carry, grads).compile().memory_analysis()
+        costs["temporary_bytes"] = memory.temp_size_in_bytes
     return call, costs
+
+
+def _in_nnx(tx: Any, params: Tree, grads: Tree) -> tuple[Tree, Tree, Callable]:
+    """A model with its optimizer, its gradients, and a step that updates the pair."""
+    model, slopes = (nnx.Dict(jax.tree.map(nnx.Param, t)) for t in (params, grads))
+
+    @nnx.jit(donate_argnums=0)
+    def update(pair: tuple, grads: Tree) -> None:
+        pair[1].update(pair[0], grads)
+
+    def advance(pair: tuple, grads: Tree) -> tuple:
+        update(pair, grads)
+        return pair
+
+    return (model, nnx.Optimizer(model, tx, wrt=nnx.Param)), nnx.state(slopes), advance
 
 
 def _row(case: str, name: str, costs: dict, adam: dict) -> dict[str, str]:
     def beside_adam(key: str, unit: float) -> str:
-        value = np.format_float_positional(
-            costs[key] / unit, 3, fractional=False, trim="-"
-        )
+        value = tables.significant(costs[key] / unit)
         return f"{value} ({costs[key] / adam[key]:.2f})"
 
-    compiled = "compile_seconds" in costs
-    temporaries = costs.get("temporary_bytes", 0) / costs["param_bytes"]
+    timed, temporaries = costs["compile_seconds"] is not ..., costs["temporary_bytes"]
     return {
         "Case": case,
         "Optimizer": name,
         "Time, ms": beside_adam("seconds", 1e-3),
         "State, MB": beside_adam("state_bytes", 1e6),
-        "Temporaries ÷ params": f"{temporaries:.3f}" if compiled else "",
-        "Compile, s": beside_adam("compile_seconds", 1) if compiled else "",
+        "Temporaries ÷ params": ""
+        if temporaries is ...
+        else f"{temporaries / costs['param_bytes']:.3f}",
+        "First call, s": beside_adam("compile_seconds", 1) if timed else "",
     }

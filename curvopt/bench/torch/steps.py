@@ -12,10 +12,18 @@ from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
 
 Shapes = list[tuple[int, ...]]
+
+
+def _as_in_torch(name: str) -> Shapes:
+    return [shape[::-1] for shape in shapes.TREES[name]()]
+
+
 TREES: dict[str, Callable[[], Shapes]] = {
     "24 large": lambda: [(512, 1024), (1024, 512)] * 12,
     "200 small": lambda: list(shapes.TREES["leaves-250"]())[:200],
-    "ResNet-50": lambda: [shape[::-1] for shape in shapes.TREES["resnet50"]()],
+    "ResNet-50": functools.partial(_as_in_torch, "resnet50"),
+    "U-Net": functools.partial(_as_in_torch, "unet"),
+    "Llama": functools.partial(_as_in_torch, "llama"),
 }
 FIELD: dict[str, Callable] = {
     "AdamW": torch.optim.AdamW,
@@ -23,6 +31,7 @@ FIELD: dict[str, Callable] = {
     "ROC": curvopt.torch.ROC,
     "AngularGrad": curvopt.torch.AngularGrad,
     "LowRank": curvopt.torch.LowRank,
+    "Kronecker": curvopt.torch.Kronecker,
 }
 
 
