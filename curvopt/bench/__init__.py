@@ -9,8 +9,9 @@ if _missing := [n for n in ("cpuinfo", "matplotlib", "rich") if not find_spec(n)
         name=_missing[0],
     )
 
+from curvopt.bench.baselines.optimizers import muon
 from curvopt.bench.racing.compare import compare
 from curvopt.bench.racing.comparison import Comparison
 from curvopt.bench.racing.standings import Standing
 
-__all__ = ["Comparison", "Standing", "compare"]
+__all__ = ["Comparison", "Standing", "compare", "muon"]

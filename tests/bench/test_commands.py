@@ -7,6 +7,7 @@ import pytest
 
 from curvopt.bench import cli
 from curvopt.bench.problems import datasets
+from curvopt.bench.racing import results
 from curvopt.bench.racing.contestants import named
 from curvopt.bench.racing.runner import Runner
 from curvopt.bench.suites import reproduce
@@ -24,11 +25,17 @@ def rows(path):
 @pytest.mark.slow
 def test_demo(tmp_path, capsys):
     cli.main(["demo", "--out", str(tmp_path)])
-    table = rows(tmp_path / "digits.md")
-    assert list(table) == ["ROC", "AngularGrad cos", "AngularGrad tan", "Adam"]
-    assert all(float(row[-1].split()[0]) > 96 for row in table.values())
-    assert "Test accuracy" in capsys.readouterr().out
-    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+    train, minimise, fit = results.load(tmp_path / "demo.json", "")["records"].values()
+    assert list(train) == ["AdamW", "low_rank", "ROC", "AngularGrad cos"]
+    assert train["low_rank"]["loss"] < train["AdamW"]["loss"]
+    for job, ours, count in (minimise, "minimize", 3), (fit, "least_squares", 2):
+        losses = [finish["loss"] for finish in job.values()]
+        assert losses == pytest.approx([job[ours]["loss"]] * count, rel=1e-4)
+    # Half of 20,000 squares of noise.
+    assert fit["least_squares"]["loss"] == pytest.approx(1e4 * 0.05**2, rel=0.03)
+    assert list(rows(tmp_path / "demo.md")) == ["Train", "Minimise", "Fit"]
+    assert "3 of 3" in capsys.readouterr().out
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow

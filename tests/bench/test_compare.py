@@ -87,7 +87,7 @@ def test_the_pasted_schedule_is_the_one_that_runs(steps):
 
 def test_the_default_field_on_a_full_batch_with_a_negative_loss():
     result = quiet(ravine, jnp.array([-30.0, 2.0]), steps=40)
-    names = ["AdamW", "quasi_newton", "ROC", "AngularGrad", "L-BFGS"]
+    names = ["L-BFGS", "AdamW", "quasi_newton", "ROC", "AngularGrad"]
     assert list(result.standings) == names
     assert result.best in ("quasi_newton", "L-BFGS")
     assert result.code("L-BFGS").startswith("tx = optax.lbfgs(memory_size=10")
@@ -101,7 +101,61 @@ def test_the_default_field_on_a_full_batch_with_a_negative_loss():
 def test_the_default_field_on_mini_batches():
     field = entrants.defaults({"w": jnp.ones((3, 2)), "b": 0.0}, full_batch=False)
     names = [contestant.name for contestant in field]
-    assert names == ["AdamW", "low_rank", "kronecker", "ROC", "AngularGrad"]
+    assert names == ["AdamW", "Muon", "low_rank", "kronecker", "ROC", "AngularGrad"]
+
+
+def test_rows_are_ranked_by_seconds_with_failures_last(costs):
+    costs.update({"base": 3.0, "quick": 1.0, "still": 0.1, "middling": 2.0})
+    field = dict.fromkeys(costs, optax.scale(-0.1)) | {"still": optax.set_to_zero()}
+    lines = str(quiet(lambda x: x**2 / 2, 1.0, None, field)).splitlines()
+    assert [line.split()[0] for line in lines[4:8]] == [
+        "quick",
+        "middling",
+        "base",
+        "still",
+    ]
+
+
+def test_a_baseline_that_ends_above_its_start_is_never_kept(tmp_path):
+    field = {"too fast": optax.scale(-2.1), "slow": optax.scale(-0.01)}
+    result = quiet(lambda x: x**2 / 2, 1.0, None, field)
+    assert result.standings["too fast"].stable
+    assert result.standings["too fast"].outcome == "no gain"
+    assert result.best == "slow"
+    result.save(tmp_path / "saved.json")
+    assert str(Comparison.load(tmp_path / "saved.json")) == str(result)
+    alone = quiet(lambda x: x**2 / 2, 1.0, None, [field["too fast"]])
+    assert alone.best is None
+    assert "tx =" not in str(alone)
+
+
+def test_a_quick_run_that_stops_short_of_a_known_minimum_is_never_chosen(costs):
+    costs.update({"base": 1.0, "quick": 1e-3, "exact": 1e3})
+    rates = {"base": 0.02, "quick": 0.05, "exact": 1.0}
+    field = {name: optax.scale(-rate) for name, rate in rates.items()}
+    result = quiet(lambda x: x**2 / 2 + 1, 1.0, None, field)
+    outcomes = [standing.outcome for standing in result.standings.values()]
+    assert outcomes == ["stopped short", "stopped short", "succeeded"]
+    assert result.best == "exact"
+    assert "base stops short of the minimum" in str(result)
+
+
+@pytest.mark.slow
+def test_residuals_let_gauss_newton_enter():
+    def residuals(weights, batch):
+        return batch[0] @ weights - batch[1]
+
+    whole = [(INPUTS, TARGETS)]
+    result = quiet(residuals, jnp.zeros(3), whole, residuals=True)
+    [squares] = np.linalg.lstsq(INPUTS, TARGETS)[1]
+    assert result.standings["gauss_newton"].loss == pytest.approx(squares / 2, rel=1e-5)
+    assert result.standings["gauss_newton"].steps < result.standings["AdamW"].steps
+    assert "residual_fn" in result.code("gauss_newton")
+
+
+def test_muons_line_can_be_pasted():
+    [line] = entrants.entrants([curvopt.bench.muon]).values()
+    assert line.startswith("tx = curvopt.bench.muon(")
 
 
 def test_adamw_loses_a_decay_that_harms_it_and_its_line_says_so(tmp_path):
@@ -416,6 +470,7 @@ def test_an_endless_stream_that_reuses_its_buffer(monkeypatch):
         ({"optimizers": [optax.adam, optax.adam]}, "'adam' twice"),
         ({"optimizers": {"odd": lambda rate: rate}}, "must make a transformation"),
         ({"optimizers": {"odd": lambda rate: optax.sgd(2 * rate)}}, "given a schedule"),
+        ({"optimizers": [curvopt.gauss_newton]}, "residuals=True"),
         ({"steps": 0}, "`steps`"),
     ],
 )

@@ -193,10 +193,11 @@ def _tolerances(effort: Effort) -> dict[str, Any]:
 
 
 OURS = Fitter("least_squares", _ours, traceable=True)
+SCIPY_LM = Fitter("SciPy lm", functools.partial(_scipy, {"method": "lm"}))
 PEERS = (
     Fitter("SciPy trf", functools.partial(_scipy, {})),
     Fitter("SciPy trf, scaled", functools.partial(_scipy, {"x_scale": "jac"})),
-    Fitter("SciPy lm", functools.partial(_scipy, {"method": "lm"})),
+    SCIPY_LM,
     Fitter("Optimistix LM", _optimistix, traceable=True),
 )
 NLSQ = Fitter("NLSQ", _nlsq)

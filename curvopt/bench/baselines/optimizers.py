@@ -18,9 +18,14 @@ def _muon_axes(
     return optax.contrib.MuonDimensionNumbers(tuple(range(last)), last)
 
 
-def _muon(
+def muon(
     rate: optax.ScalarOrSchedule, b2: float = 0.999, weight_decay: float = 0.0
 ) -> optax.GradientTransformation:
+    """`optax.contrib.muon`, set up as the races run it.
+
+    Muon takes the kernels, with inputs before outputs, unless "embed" or "head" is in
+    their path. Adam takes the rest, with this `b2`. Both share the rate and the decay.
+    """
     return optax.contrib.muon(
         rate,
         weight_decay=weight_decay,
@@ -45,7 +50,7 @@ SGD = Contestant(
 )
 RMSPROP = Contestant("RMSprop", optax.rmsprop, 1e-3)
 ADAGRAD = Contestant("Adagrad", optax.adagrad, 0.1)
-MUON = Contestant("Muon", _muon, 1e-2, choices=B2 | DECAY)
+MUON = Contestant("Muon", muon, 1e-2, choices=B2 | DECAY)
 
 
 def lbfgs(variables: int) -> Contestant:

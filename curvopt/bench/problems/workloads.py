@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_sample_images
 
 from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import datasets
@@ -111,6 +111,15 @@ def digits() -> Problem:
     order = np.random.default_rng(0).permutation(len(labels))
     examples = pixels[order].astype(np.float32) / 16, labels[order], (1200, 1500)
     return _problem("digits", Mlp((64, 10)), examples, 500, 64)
+
+
+def patches() -> Problem:
+    """An autoencoder of the 8 × 8 patches of scikit-learn's two photographs."""
+    photos = np.stack(load_sample_images().images)[:, :424] / np.float32(255)
+    cut = photos.reshape(2, 53, 8, 80, 8, 3).swapaxes(2, 3).reshape(-1, 192)
+    pixels = np.random.default_rng(0).permutation(cut)
+    examples = pixels, np.zeros(len(pixels)), (6880, 7680)
+    return _problem("patches", Autoencoder((96, 48, 16)), examples, 250, 256)
 
 
 def _problem(

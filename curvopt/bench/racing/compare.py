@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from curvopt.bench.racing import entrants, fingerprints, schedule, splits, standings
 from curvopt.bench.racing.comparison import SUMMARY, Comparison
@@ -24,6 +25,7 @@ from curvopt.core.trees import Tree
 
 # A user's loss may be in any units, so the grid may grow by a factor of 3¹⁸.
 _EXTENSIONS = 18
+_SCALAR = "a function to a real scalar, or with `residuals=True` to residuals"
 _CALLS = "compare calls `loss(params, batch)`, or `loss(params)` without `batches`."
 
 
@@ -33,6 +35,7 @@ def compare(
     batches: Any = None,
     optimizers: Any = None,
     *,
+    residuals: bool = False,
     steps: int = 500,
     batch_size: int | None = None,
     validation: Any = None,
@@ -54,8 +57,10 @@ def compare(
         arrays. None, or a list of one, makes it a full-batch problem.
       optimizers: A list, or a dict by name. A function of the learning rate, such as
         `optax.adamw`, is tuned. So are the other settings of AdamW and of ours. A
-        finished transformation runs as it is. By default: AdamW, L-BFGS on a full
-        batch, and those of ours that suit the problem.
+        finished transformation runs as it is. By default: L-BFGS on a full batch,
+        AdamW, Muon, and those of ours that suit the problem.
+      residuals: Whether `loss` gives residuals instead, as for `least_squares`. The
+        loss is then half the sum of their squares, and `gauss_newton` can enter.
       steps: The length of a run. Use the length that you would train for.
       batch_size: The examples in a batch, if `batches` is whole arrays.
       validation: The data that chooses the rates, in the form of `batches`. By
@@ -97,20 +102,27 @@ def compare(
     checks.check_inexact("params", start)
     field = None if optimizers is None else entrants.entrants(optimizers)
 
-    def metrics(params: Tree, batch: Any) -> Metrics:
+    def output(params: Tree, batch: Any) -> Any:
         with _explained(_CALLS):
-            value = loss(params) if batches is None else loss(params, batch)
+            return loss(params) if batches is None else loss(params, batch)
+
+    def metrics(params: Tree, batch: Any) -> Metrics:
+        value = output(params, batch)
+        if residuals:
+            return {"loss": optax.tree.norm(value, squared=True) / 2}
         value = value[0] if isinstance(value, tuple) else value
-        checks.check_scalar("loss", value, jnp.floating, "a function to a real scalar")
+        checks.check_scalar("loss", value, jnp.floating, _SCALAR)
         return {"loss": value}
 
     probe = jax.jit(jax.value_and_grad(lambda p, batch: metrics(p, batch)["loss"]))
     given = {"validation": validation, "test": test}
     sets = splits.split(batches, batch_size, steps, given, lambda b: probe(start, b))
     problem = Problem("compare", init, metrics, int(steps), *sets)
+    if residuals:
+        problem = replace(problem, residuals=output)
     if not problem.noisy:
         problem = replace(problem, metrics=at_full_precision(metrics))
-    field = field or entrants.defaults(start, not problem.noisy)
+    field = field or entrants.defaults(start, not problem.noisy, residuals)
     runs = tuple(range(seeds if seeded or problem.noisy else 1))
 
     runner = Runner(problem, Report(quiet=not progress))
@@ -120,7 +132,7 @@ def compare(
                 f"The loss at the initial params is {value}, so nothing can be "
                 "trained. Check `params` and the data."
             )
-    lines = [code + _tried_out(runner, entry) for entry, code in field.items()]
+    remarks, first_steps = zip(*(_tried_out(runner, c) for c in field), strict=True)
     if out is not None:
         setup = fingerprints.of_race(runner, field, runs) | {"trials": int(trials)}
         runner.open(Path(out).expanduser(), flag="`out`", **setup)
@@ -132,8 +144,11 @@ def compare(
         "full_batch": not problem.noisy,
         "standings": list(map(asdict, found)),
         "code": {
-            s.name: _filled_in(line, s, steps)
-            for s, line in zip(found, lines, strict=True)
+            s.name: _filled_in(line, s, steps) + remark
+            for s, line, remark in zip(found, field.values(), remarks, strict=True)
+        },
+        "first_step_seconds": {
+            s.name: t for s, t in zip(found, first_steps, strict=True)
         },
     }
     runner.results.record(SUMMARY, summary)
@@ -145,16 +160,22 @@ def _filled_in(line: str, standing: standings.Standing, steps: int) -> str:
     return line.replace(entrants.RATE, schedule.code(standing.rate or 0, steps))
 
 
-def _tried_out(runner: Runner, contestant: Contestant) -> str:
-    """Meets its errors before any time is spent, and gives its code's remark."""
+def _tried_out(runner: Runner, contestant: Contestant) -> tuple[str, float]:
+    """Meets its errors before any time is spent.
+
+    It gives the remark for its code, and the seconds of a first step that compiles.
+    """
     note = f"compare was trying out {contestant.name!r}."
     if contestant.rate is not None:
         note += (
             " A function in `optimizers` is given a schedule as its first argument. "
             "If it takes only a number, call it yourself and pass the result."
         )
+    if runner.problem.residuals is None and contestant.name == "gauss_newton":
+        note += " Pass `residuals=True`, with a `loss` that gives them."
     with _explained(note):
-        return entrants.remark(next(runner.loop(contestant)(0.0, 1, 0)).state)
+        state, seconds = runner.first_step(contestant)
+    return entrants.remark(state), seconds
 
 
 @contextlib.contextmanager

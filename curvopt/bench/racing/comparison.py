@@ -53,14 +53,22 @@ class Comparison:
         self.standings: dict[str, Standing] = {}
         stored = records[SUMMARY]["standings"]
         for fields, whole in zip(summary["standings"], stored, strict=True):
-            # A file has no settings where only rates were tuned.
-            found = whole.get("settings", {})
-            fields["settings"] = results.checked(
-                found, dict, f"{place}: settings", _ADVICE
-            )
             fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
             fields["steps"] = [math.inf if n is None else n for n in fields["steps"]]
+            # Files from 0.2.0 have neither of these.
+            finite = all(math.isfinite(trial.loss()) for trial in fields["trials"])
+            absent: dict = {
+                "settings": {},
+                "outcome": "succeeded" if finite else "diverged",
+            }
+            later = {"settings": dict, "outcome": str}
+            fields |= results.checked(absent | whole, later, place, _ADVICE)
             self.standings[fields["name"]] = Standing(**fields)
+        first = records[SUMMARY].get("first_step_seconds", {})
+        form: dict = dict.fromkeys(self.standings if first else (), NUMBER)
+        self._first_steps = results.checked(
+            first, form, f"{place}: first steps", _ADVICE
+        )
         form = {SUMMARY: {"code": dict.fromkeys(self.standings, str)}}
         self._code = results.checked(records, form, place, _ADVICE)[SUMMARY]["code"]
         self._baseline = standings.baseline(list(self.standings.values()))
@@ -79,29 +87,28 @@ class Comparison:
 
     @property
     def best(self) -> str | None:
-        """The name of the one to use, or None if all diverged.
+        """The name of the one to use, or None if no run succeeded.
 
-        It is the quickest to the baseline's loss. The baseline keeps its place unless
-        that one saves a quarter of the time, and its slowest seed beats the baseline's
-        quickest.
+        Of those that did, it is the quickest to the baseline's loss. A baseline that
+        succeeded keeps its place unless that one saves a quarter of the time, and its
+        slowest seed beats the baseline's quickest.
         """
         base = self._baseline
-        if not base.stable:
-            return None
-        clear_winners = [
-            s
-            for s in self.standings.values()
-            if s.stable
-            and s.seconds <= _WORTHWHILE * base.seconds
-            and max(s.steps) * s.step_seconds < min(base.steps) * base.step_seconds
-        ]
-        return min(clear_winners, key=lambda s: s.seconds, default=base).name
+        able = [s for s in self.standings.values() if s.outcome == "succeeded"]
+        if base.outcome == "succeeded":
+            able = [base] + [
+                s
+                for s in able
+                if s.seconds <= _WORTHWHILE * base.seconds
+                and max(s.steps) * s.step_seconds < min(base.steps) * base.step_seconds
+            ]
+        return min(able, key=lambda s: s.seconds).name if able else None
 
     def code(self, name: str | None = None) -> str:
         """The line that builds an optimizer as it was run. By default, the best."""
         name = self.best if name is None else name
         if name is None:
-            raise ValueError("Every optimizer diverged, so there is none to choose.")
+            raise ValueError("No optimizer succeeded, so there is none to choose.")
         if name not in self._code:
             raise ValueError(f"`name` must be one of {list(self._code)}; got {name!r}.")
         return self._code[name]
@@ -151,15 +158,24 @@ class Comparison:
 
     def _rows(self) -> list[dict[str, str]]:
         heading = "Final loss" if self.full_batch else "Test loss"
-        return standings.rows(list(self.standings.values()), self.steps, heading)
+        field = list(self.standings.values())
+        rows = standings.rows(field, self.steps, heading)
+        for row, seconds in zip(rows, self._first_steps.values(), strict=False):
+            row["Compile, s"] = f"{seconds:.1f}"
+        ranks = {s.name: (s.outcome != "succeeded", s.seconds, s.loss) for s in field}
+        return sorted(rows, key=lambda row: ranks[row["Optimizer"]])
 
     def _advice(self) -> list[tuple[str, ...]]:
         """Sentences, each with its line of code. The best one's comes last."""
         if self.best is None:
-            return [("Every optimizer diverged, on one seed at least.",)]
+            if not any(s.stable for s in self.standings.values()):
+                return [("Every optimizer diverged, on one seed at least.",)]
+            return [("No optimizer lowered the loss on every seed.",)]
         base, best = self._baseline, self.standings[self.best]
         verdict = f"Keep {base.name}. Nothing reaches its loss clearly sooner:"
-        if best is not base:
+        if base.outcome == "stopped short":
+            verdict = f"{base.name} stops short of the minimum. {best.name} reaches it:"
+        elif best is not base:
             gain = base.seconds / best.seconds
             verdict = (
                 f"{best.name} reaches {base.name}'s loss {gain:.1f} times sooner, in a "
@@ -167,7 +183,8 @@ class Comparison:
                 f"all {self.steps}:"
             )
         advice: list[tuple[str, ...]] = [(verdict, self.code())]
-        lowest = min(self.standings.values(), key=lambda standing: standing.loss)
+        succeeded = (s for s in self.standings.values() if s.outcome == "succeeded")
+        lowest = min(succeeded, key=lambda standing: standing.loss)
         to_beat = min(trial.loss() for trial in best.trials)
         if all(t.loss() < to_beat - _VISIBLE * abs(to_beat) for t in lowest.trials):
             aside = f"At equal steps, {lowest.name} ends lowest:"

@@ -5,20 +5,27 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import optax
 
 import curvopt
-from curvopt.bench.baselines.optimizers import lbfgs
+from curvopt.bench.baselines.optimizers import lbfgs, muon
 from curvopt.bench.racing import contestants
 from curvopt.bench.racing.problem import Contestant
 from curvopt.core.trees import Tree, nodes_of
 from curvopt.optimizers.matrices import matrix_shapes
 
-_MODULES = {"curvopt": curvopt, "optax": optax, "optax.contrib": optax.contrib}
+_HOMES = {
+    "curvopt": curvopt,
+    "curvopt.bench": SimpleNamespace(muon=muon),
+    "optax": optax,
+    "optax.contrib": optax.contrib,
+}
 _REMARKS = {
+    curvopt.GaussNewtonState: "pass residual_fn; or call curvopt.least_squares",
     curvopt.QuasiNewtonState: "pass value=loss; end with curvopt.best_params",
     optax.ScaleByZoomLinesearchState: "pass value, grad and value_fn",
     optax.contrib.ScheduleFreeState: "end with optax.contrib.schedule_free_eval_params",
@@ -33,18 +40,26 @@ def remark(state: optax.OptState) -> str:
     return f"  # {_REMARKS[type(nodes[0])]}" if nodes else ""
 
 
-def defaults(params: Tree, full_batch: bool) -> dict[Contestant, str]:
-    """AdamW, L-BFGS on a full batch, and those of ours that suit the problem."""
-    field: dict[str, Any] = {"AdamW": optax.adamw}
+def defaults(
+    params: Tree, full_batch: bool, residuals: bool = False
+) -> dict[Contestant, str]:
+    """The baselines, the usual one first, and those of ours that suit the problem."""
+    first, field = {}, {"AdamW": optax.adamw}
     if full_batch:
+        first[lbfgs(optax.tree.size(params))] = f"tx = optax.lbfgs({SETTINGS})"
         field["quasi_newton"] = curvopt.quasi_newton
+    if full_batch and residuals:
+        field["gauss_newton"] = curvopt.gauss_newton
     shapes = matrix_shapes(jax.eval_shape(lambda: params), None)
     if any(shape.rows > 1 for shape in shapes):
-        field |= {"low_rank": curvopt.low_rank, "kronecker": curvopt.kronecker}
-    found = entrants(field | {"ROC": curvopt.roc, "AngularGrad": curvopt.angulargrad})
-    if full_batch:
-        found[lbfgs(optax.tree.size(params))] = f"tx = optax.lbfgs({SETTINGS})"
-    return found
+        field |= {
+            "Muon": muon,
+            "low_rank": curvopt.low_rank,
+            "kronecker": curvopt.kronecker,
+        }
+    return first | entrants(
+        field | {"ROC": curvopt.roc, "AngularGrad": curvopt.angulargrad}
+    )
 
 
 def entrants(optimizers: Any) -> dict[Contestant, str]:
@@ -122,7 +137,7 @@ def _spelling(value: Any) -> tuple[str, list[str]] | None:
     name = getattr(value, "__name__", "")
     if not name.isidentifier() or not all(map(_is_literal, keywords.values())):
         return None
-    homes = [f"{at}." for at, m in _MODULES.items() if getattr(m, name, None) is value]
+    homes = [f"{at}." for at, m in _HOMES.items() if getattr(m, name, None) is value]
     # A wrapper may have borrowed its name from the function inside.
     if not homes and getattr(value, "__globals__", {}).get(name) is not value:
         return None

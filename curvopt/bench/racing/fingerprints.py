@@ -30,8 +30,7 @@ def of_race(runner: Runner, field: Iterable[Contestant], seeds: Sequence[int]) -
     def first_step(contestant: Contestant) -> str:
         def step(params: Tree, batch: Tree, rate: float) -> Any:
             tx = trainer.optimizer(problem, contestant, rate, problem.steps)
-            start = params, tx.init(params)
-            return trainer.optax_step(tx, lambda p: problem.loss(p, batch), *start)
+            return trainer.step_on(problem, tx, batch, params, tx.init(params))
 
         return program(step, batch, 1.0)
 

@@ -38,6 +38,7 @@ class Problem:
         too. A fit is judged by its lowest loss.
       bounds: A fit's (lower, upper), if it has any.
       traceable: Whether `metrics` works under jit, as it does unless it is PyTorch's.
+      residuals: If the loss is half a sum of squares, maps params and a batch to those.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Problem:
     is_fit: bool = False
     bounds: tuple | None = None
     traceable: bool = True
+    residuals: Callable[[Tree, Any], Tree] | None = None
 
     def loss(self, params: Tree, batch: Any) -> jax.Array:
         """The metric that is minimised."""

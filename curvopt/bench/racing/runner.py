@@ -1,7 +1,9 @@
 """Runs, saves, tunes and times the trials on one problem."""
 
+import collections
 import functools
 import statistics
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import curvopt
 from curvopt.bench.racing import timing
 from curvopt.bench.racing.problem import Batches, Contestant, Problem
 from curvopt.bench.racing.results import Results
-from curvopt.bench.racing.trainer import stretch_steps, trainer
+from curvopt.bench.racing.trainer import optimizer, stretch_steps, trainer
 from curvopt.bench.racing.trial import Trial, stored_form
 from curvopt.bench.racing.tuning import Score, Search, Seeds, best_rate
 from curvopt.bench.reports.report import Report
-from curvopt.core.trees import Tree
+from curvopt.core.trees import Tree, nodes_of
 
 _CURVE_POINTS = 100  # Enough for a plot, and few enough to store every trial.
+_SEARCHES = (
+    curvopt.GaussNewtonState,
+    curvopt.QuasiNewtonState,
+    optax.ScaleByBacktrackingLinesearchState,
+    optax.ScaleByZoomLinesearchState,
+)
 
 
 class Runner:
@@ -102,12 +111,31 @@ class Runner:
         self.report.note(f"{self.problem.name}: {entry.name}")
         return self.trials(entry, self.tune(entry, search)[0], seeds)
 
+    def first_step(self, contestant: Contestant) -> tuple[optax.OptState, float]:
+        """The state after a step at a rate of zero, and its seconds, which compile."""
+        began = time.perf_counter()
+        state = next(self.loop(contestant)(0.0, 1, 0)).state
+        return state, time.perf_counter() - began
+
+    def searches(self, contestant: Contestant) -> bool:
+        """Whether its steps differ in cost, as they do with a line search."""
+        tx = optimizer(self.problem, contestant, 1.0, 1)
+        return bool(nodes_of(jax.eval_shape(tx.init, self.problem.init(0)), *_SEARCHES))
+
     def step_seconds(
-        self, rates: Mapping[Contestant, float], rounds: int, steps: int = 0
+        self,
+        rates: Mapping[Contestant, float],
+        rounds: int,
+        steps: int = 0,
+        whole_runs: Mapping[Contestant, int] | None = None,
     ) -> dict[Contestant, float]:
-        """Seconds for a step or a fit's evaluation, in runs of `steps`, interleaved."""
+        """Seconds for a step or a fit's evaluation, in runs of `steps`, interleaved.
+
+        Those in `whole_runs` are timed from their start, for the steps given there.
+        """
         # By default, one run lasts through two calls in each round and the warm-up.
-        steps, counts = steps or 2 * (1 + rounds) * stretch_steps(self.problem), {}
+        steps = steps or 2 * (1 + rounds) * stretch_steps(self.problem)
+        counts = dict(whole_runs or {})
 
         def stretches(contestant: Contestant) -> Iterator[Tree]:
             while True:
@@ -115,10 +143,16 @@ class Runner:
                     counts[contestant] = len(stretch.losses)
                     yield stretch
 
-        calls = {c: stretches(c).__next__ for c in rates}
+        def whole_run(c: Contestant) -> Tree:
+            return collections.deque(self.loop(c)(rates[c], counts[c], 0), 1).pop()
+
+        calls = {
+            c: functools.partial(whole_run, c) if c in counts else stretches(c).__next__
+            for c in rates
+        }
         with self.report.task(f"{self.problem.name}: timing"):
             seconds = timing.interleaved(calls, rounds, 1, timing.steady_seconds)
-        each = {c: seconds[c] / count for c, count in counts.items()}
+        each = {c: seconds[c] / counts[c] for c in rates}
         unit = "evaluation" if self.problem.is_fit else "step"
         self.results.record(f"seconds per {unit}", {c.name: each[c] for c in each})
         return each

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
+import operator
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from curvopt.bench.racing import settings
 from curvopt.bench.racing.problem import Contestant, keywords
@@ -17,6 +18,10 @@ from curvopt.bench.reports.tables import median_and_range
 LONGEST = 2  # The longest run, as a multiple of the baseline's.
 # A full-batch loss can fall by orders of magnitude between two lengths.
 _FULL_BATCH_BISECTIONS = 3
+# A run is short of a minimum if it is above it by this many of a target's margins.
+_SHORT = 10
+
+Outcome = Literal["succeeded", "stopped short", "no gain", "diverged"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +36,9 @@ class Standing:
       steps: For each seed, the steps to the baseline's loss, or infinity.
       step_seconds: The time of a whole training step, without compilation.
       settings: What else was tuned, by keyword.
+      outcome: "diverged" or "no gain" if any seed ended on a loss that is not finite,
+        or no lower than at the start. "stopped short" if, on a full batch, it ended
+        above a minimum that another had found. Otherwise "succeeded".
     """
 
     name: str
@@ -40,6 +48,7 @@ class Standing:
     steps: list[float]
     step_seconds: float
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    outcome: Outcome = "succeeded"
 
     @property
     def loss(self) -> float:
@@ -54,7 +63,12 @@ class Standing:
     @property
     def stable(self) -> bool:
         """Whether every run ended on a finite loss."""
-        return _stable(self.trials)
+        return all(math.isfinite(trial.loss()) for trial in self.trials)
+
+    @property
+    def trained(self) -> bool:
+        """Whether every run ended lower than it began."""
+        return self.outcome in ("succeeded", "stopped short")
 
 
 def measure(
@@ -64,41 +78,63 @@ def measure(
     seeds: Sequence[int],
     rounds: int = 7,
 ) -> list[Standing]:
-    """Tunes and races the field. The first that does not diverge is the baseline.
+    """Tunes and races the field. The first that trains is the baseline.
 
     The step time is the median of so many `rounds`.
     """
-    problem, length, found = runner.problem, runner.problem.steps, []
+    problem, length = runner.problem, runner.problem.steps
+    found: dict[Contestant, Standing] = {}
     rates: dict[Contestant, float] = {}
-    targets: dict[int, float] = {}
+    targets: list[float] = []
+    starts = [runner.untrained("test", seed)["loss"] for seed in seeds]
 
-    def steps_needed(entry: Contestant, seed: int) -> float:
+    def steps_needed(entry: Contestant, seed: int, target: float) -> float:
         run = functools.partial(runner.trial, entry, rates[entry], seed)
         more = 0 if problem.noisy else _FULL_BATCH_BISECTIONS
-        return steps_to_target(lambda n: run(n).loss(), targets[seed], length, more)
+        return steps_to_target(lambda n: run(n).loss(), target, length, more)
 
     for place, entry in enumerate(field, 1):
         runner.report.note(f"{problem.name}: {entry.name} ({place} of {len(field)})")
         tuned, chosen, rate, bracketed = settings.tune(runner, entry, search)
-        rates[tuned] = rate
-        trials = runner.trials(tuned, rate, seeds)
-        if not targets and _stable(trials):
-            for trial, seed in zip(trials, seeds, strict=True):
-                untrained = runner.untrained("test", seed)["loss"]
-                targets[seed] = _target(trial.loss(), untrained)
-        steps = [steps_needed(tuned, seed) if targets else math.inf for seed in seeds]
-        figures = entry.rate and rate, bracketed, trials, steps
-        found.append(Standing(entry.name, *figures, math.nan, chosen))
-    seconds = runner.step_seconds(rates, rounds).values()
+        rates[tuned], trials = rate, runner.trials(tuned, rate, seeds)
+        ends = [trial.loss() for trial in trials]
+        outcome = _outcome(ends, starts)
+        if not targets and outcome == "succeeded":
+            targets = [x + _margin(x, s) for x, s in zip(ends, starts, strict=True)]
+        steps = list(map(functools.partial(steps_needed, tuned), seeds, targets))
+        figures = (
+            entry.rate and rate,
+            bracketed,
+            trials,
+            steps or [math.inf] * len(seeds),
+        )
+        found[tuned] = Standing(entry.name, *figures, math.nan, chosen, outcome)
+
+    whole_runs, above = {}, math.inf
+    if not problem.noisy:
+        needed = {c: statistics.median(s.steps) for c, s in found.items()}
+        whole_runs = {
+            c: math.ceil(min(n, length))
+            for c, n in needed.items()
+            if runner.searches(c)
+        }
+        above = _above_the_minimum(
+            runner, found, rates, seeds, statistics.median(starts)
+        )
+    seconds = runner.step_seconds(rates, rounds, whole_runs=whole_runs)
     return [
-        dataclasses.replace(standing, step_seconds=each)
-        for standing, each in zip(found, seconds, strict=True)
+        dataclasses.replace(
+            s,
+            step_seconds=seconds[c],
+            outcome="stopped short" if s.trained and s.loss > above else s.outcome,
+        )
+        for c, s in found.items()
     ]
 
 
 def baseline(standings: Sequence[Standing]) -> Standing:
     """The one whose loss is the target."""
-    return next((standing for standing in standings if standing.stable), standings[0])
+    return next((standing for standing in standings if standing.trained), standings[0])
 
 
 def rows(standings: Sequence[Standing], steps: int, loss: str) -> list[dict[str, str]]:
@@ -108,6 +144,8 @@ def rows(standings: Sequence[Standing], steps: int, loss: str) -> list[dict[str,
     # A loss with a large constant in it differs only in later digits.
     spec = "#.7g" if math.isclose(min(losses), max(losses), rel_tol=2e-3) else "#.4g"
     any_settings = any(s.settings for s in standings)
+    # The loss's cell already says "diverged".
+    any_outcomes = any(s.stable and s.outcome != "succeeded" for s in standings)
     return [
         {
             "Optimizer": s.name,
@@ -117,6 +155,7 @@ def rows(standings: Sequence[Standing], steps: int, loss: str) -> list[dict[str,
             "Seconds": median_and_range((n * s.step_seconds for n in s.steps), ".3g"),
             f"Step time ÷ {base.name}'s": f"{s.step_seconds / base.step_seconds:.2f}",
         }
+        | ({"Outcome": s.outcome} if any_outcomes else {})
         | ({"Settings": ", ".join(keywords(s.settings))} if any_settings else {})
         for s in standings
     ]
@@ -154,15 +193,42 @@ def steps_to_target(
     return enough * (shorter / enough) ** ((target - below) / (above - below))
 
 
-def _stable(trials: Sequence[Trial]) -> bool:
-    return all(math.isfinite(trial.loss()) for trial in trials)
+def _outcome(ends: Sequence[float], starts: Sequence[float]) -> Outcome:
+    if not all(map(math.isfinite, ends)):
+        return "diverged"
+    return "succeeded" if all(map(operator.lt, ends, starts)) else "no gain"
 
 
-def _target(loss: float, untrained: float) -> float:
-    """A shade above the baseline's loss, so that rounding decides nothing."""
+def _above_the_minimum(
+    runner: Runner,
+    found: Mapping[Contestant, Standing],
+    rates: Mapping[Contestant, float],
+    seeds: Sequence[int],
+    start: float,
+) -> float:
+    """A loss clearly above the minimum, or infinity if no run is known to be there.
+
+    One is, if it reaches the lowest loss of all in half of the steps.
+    """
+    trained = {c: s.loss for c, s in found.items() if s.trained}
+    lowest = min(trained.values(), default=0.0)
+    above = lowest + _SHORT * _margin(lowest, start)
+
+    def early(entry: Contestant) -> float:
+        half = runner.problem.steps // 2
+        return statistics.median(
+            runner.trial(entry, rates[entry], seed, half).loss() for seed in seeds
+        )
+
+    known = any(early(c) <= above for c, loss in trained.items() if loss <= above)
+    return above if known else math.inf
+
+
+def _margin(loss: float, untrained: float) -> float:
+    """A shade on top of a target loss, so that rounding decides nothing."""
     gain = untrained - loss
     # A fourth digit, the loss's own rounding, and that of a residual near zero.
-    return loss + max(1e-4 * min(abs(loss), gain), 1e-6 * abs(loss), 1e-12 * gain)
+    return max(1e-4 * min(abs(loss), gain), 1e-6 * abs(loss), 1e-12 * gain)
 
 
 def _rate(standing: Standing) -> str:

@@ -11,7 +11,7 @@ import optax
 from optax.contrib import ScheduleFreeState
 from optax.tree import size
 
-from curvopt import QuasiNewtonState
+from curvopt import GaussNewtonState, QuasiNewtonState
 from curvopt.bench.racing import schedule
 from curvopt.bench.racing.problem import Batches, Contestant, Problem
 from curvopt.core.trees import Tree, nodes_of
@@ -54,7 +54,12 @@ Loop = Callable[[float, int, int], Iterator[Stretch]]
 
 
 def optax_step(
-    tx: Any, loss: Callable, params: Tree, state: Tree, noisy: bool = True
+    tx: Any,
+    loss: Callable,
+    params: Tree,
+    state: Tree,
+    noisy: bool = True,
+    **extra_args: Any,
 ) -> tuple:
     """The next params and state, and the loss before. `tx` is offered every extra."""
     # On a full batch, a line search has already evaluated the point that it chose.
@@ -64,9 +69,19 @@ def optax_step(
         value, grads = jax.value_and_grad(loss)(params)
     grads = optax.tree.conj(grads)
     updates, state = optax.with_extra_args_support(tx).update(
-        grads, state, params, value=value, grad=grads, value_fn=loss
+        grads, state, params, value=value, grad=grads, value_fn=loss, **extra_args
     )
     return (optax.apply_updates(params, updates), state), value
+
+
+def step_on(problem: Problem, tx: Any, batch: Tree, params: Tree, state: Tree) -> tuple:
+    """`optax_step` on one of a problem's batches."""
+    extra = {}
+    if (residuals := problem.residuals) and nodes_of(state, GaussNewtonState):
+        extra["residual_fn"] = lambda params: residuals(params, batch)
+    return optax_step(
+        tx, lambda p: problem.loss(p, batch), params, state, problem.noisy, **extra
+    )
 
 
 def stretch_steps(problem: Problem) -> int:
@@ -87,11 +102,8 @@ def trainer(
     def step(carry: Any, setting: Any, data: Tree = None, rows: Any = None) -> Any:
         batch = data if rows is None else jax.tree.map(lambda x: x[rows], data)
         tx = optimizer(problem, contestant, *setting)
-        params, state = carry
-        moved, loss = optax_step(
-            tx, lambda p: problem.loss(p, batch), params, state, problem.noisy
-        )
-        return moved, (loss, watch(params, moved[1]))
+        moved, loss = step_on(problem, tx, batch, *carry)
+        return moved, (loss, watch(carry[0], moved[1]))
 
     def steps(carry: Any, setting: Any, count: int) -> Any:
         def step_and_record(i: jax.Array, loop: Any) -> Any:

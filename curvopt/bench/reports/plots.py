@@ -1,7 +1,7 @@
 """Loss curves."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ class Plot(Figure):
         return buffer.getvalue()
 
 
-def panels(rows: int, columns: int) -> tuple[Plot, np.ndarray]:
-    """A figure and its grid of axes."""
-    figure = Plot(figsize=(5.2 * columns, 3.9 * rows), layout="constrained")
+def panels(
+    rows: int, columns: int, size: tuple[float, float] = (5.2, 3.9)
+) -> tuple[Plot, np.ndarray]:
+    """A figure and its grid of axes, each of so many inches."""
+    figure = Plot(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
@@ -36,6 +38,22 @@ def losses(
     axes.grid(alpha=0.3)
     for label in axes.legend(lines, list(curves), fontsize="small").get_texts():
         label.set_parse_math(False)
+
+
+def bars(
+    axes: Axes, title: str, seconds: Mapping[str, float], marked: Container
+) -> None:
+    """Draws each name's seconds, the least on top. A run that fell short has inf."""
+    names = sorted(seconds, key=seconds.__getitem__, reverse=True)
+    times = np.array([seconds[name] for name in names])
+    colours = ["C0" if name in marked else "0.7" for name in names]
+    drawn = axes.barh(names, 1e3 * np.nan_to_num(times, posinf=0), 0.6, color=colours)
+    labels = [f"{1e3 * t:,.0f} ms" if np.isfinite(t) else "not reached" for t in times]
+    axes.bar_label(drawn, labels, padding=3)
+    axes.set_title(title, fontsize="medium", parse_math=False)
+    axes.margins(x=0.3)
+    axes.set_xticks([])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def zoom(axes: Any, curves: Sequence[np.ndarray]) -> None:

@@ -19,6 +19,7 @@ from curvopt.bench.baselines.solvers import (
 )
 from curvopt.bench.errors import BenchError
 from curvopt.bench.problems import convex, cutest, pinns
+from curvopt.bench.racing.budgets import SOLVED
 from curvopt.bench.racing.contestants import QUASI_NEWTON
 from curvopt.bench.racing.problem import Contestant, Problem
 from curvopt.bench.racing.results import NUMBER, Results
@@ -38,7 +39,6 @@ COLLECTIONS = {
 }
 # Many rates may end on the same loss, so the best need have no worse one beside it.
 SEARCH = Search(trials=5, ratio=10, score=lambda trial: (trial.lowest,), strict=False)
-SOLVED = 1e-6  # The share of the way from the best loss found to the start.
 
 
 def fit(

@@ -100,6 +100,7 @@ def _measure(field: Sequence[Fitter], size: str, interface: str) -> dict[str, li
 
 def _call(fitter: Fitter, interface: str, fits: list) -> Callable:
     start: Tree
+    model: Callable
     (start, data), model = fits[0], spectra.predicted
     if fitter.traceable:
         start, data = jax.device_put((start, data))
@@ -126,7 +127,8 @@ def _cells(found: dict[str, Any]) -> dict[str, str]:
 
     def cell(name: str) -> str:
         first, later, right = found[name]
-        return f"{tables.significant(1e3 * later)} ({first:.1f} s){', wrong' * (not right)}"
+        times = f"{tables.significant(1e3 * later)} ({first:.1f} s)"
+        return times if right else f"{times}, wrong"
 
     ours, *peers = found
     peer = min(peers, key=lambda name: (not found[name][2], found[name][1]))

@@ -1,6 +1,5 @@
 """`curvopt bench solve`: how often `minimize` is right, and how soon."""
 
-import bisect
 import dataclasses
 import functools
 import math
@@ -17,11 +16,10 @@ from cyclopts.types import PositiveInt
 import curvopt
 from curvopt.bench.baselines import calls
 from curvopt.bench.problems import convex, curves, functions, shapes
-from curvopt.bench.racing import timing
+from curvopt.bench.racing import budgets, timing
 from curvopt.bench.racing.problem import Contestant, Problem, fit_problem
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
-from curvopt.bench.suites.fit import SOLVED
 from curvopt.bench.suites.options import Data, Out
 from curvopt.core.trees import Tree
 
@@ -30,8 +28,6 @@ Group = Literal["curves", "nist", "seconds", "compile"]
 Field = dict[str, tuple[Callable, str]]
 # The relative error of a param that is right.
 RIGHT = {"float64": 1e-6, "float32": 1e-3}
-# The share of a batch of fits that must be solved.
-MOST = 0.98
 
 
 def solve(
@@ -170,25 +166,8 @@ def _minimize(fits: curves.Fits, starts: jax.Array, data: tuple) -> tuple:
 def _seconds_to_solve(problem: Problem, batched: bool) -> list[tuple[str, float]]:
     """For each solver that gets there within the problem's budget."""
     start = problem.init(0)
-    loss = jax.jit(jax.vmap(problem.loss) if batched else problem.loss)
     size = start.shape[1] if batched else optax.tree.size(start)
-    field = calls.timed(problem, size, batched)
-
-    @functools.cache
-    def reached(name: str, budget: int) -> np.ndarray:
-        return np.asarray(loss(field[name](budget), problem.train))
-
-    best = np.fmin.reduce([reached(name, problem.steps) for name in field])
-    target = best + SOLVED * (np.asarray(loss(start, problem.train)) - best)
-
-    def solved(name: str, budget: int) -> bool:
-        return bool(np.mean(reached(name, budget) <= target) >= MOST)
-
-    timed = {}
-    for name in filter(lambda name: solved(name, problem.steps), field):
-        budgets = np.geomspace(1, problem.steps, 128).round().astype(int).tolist()
-        least = bisect.bisect_left(budgets, True, key=functools.partial(solved, name))
-        timed[name] = functools.partial(field[name], budgets[least])
+    timed = budgets.just_enough(problem, calls.timed(problem, size, batched), batched)
     return list(timing.interleaved(timed, 3, 0, timing.steady_seconds).items())
 
 

@@ -13,7 +13,7 @@ import curvopt
 from curvopt.bench.baselines import fitters
 from curvopt.bench.baselines.fitters import Fitter
 from curvopt.bench.problems import curves
-from curvopt.bench.racing import timing
+from curvopt.bench.racing import budgets, timing
 from curvopt.bench.racing.results import NUMBER, Results
 from curvopt.bench.reports.report import Report
 from curvopt.bench.suites import solve
@@ -128,7 +128,7 @@ def seconds(report: Report, field: list[Fitter], count: int) -> None:
         for label, time, right in results.recall(
             name, measure, [[str, NUMBER, NUMBER], ...]
         ):
-            missed = f" ({right:.1%} right)" * (right < solve.MOST)
+            missed = f" ({right:.1%} right)" * (right < budgets.MOST)
             rows.setdefault(label, {"Solver": label})[name] = (
                 f"{1e3 * time:,.{2 * (time < 0.1)}f}{missed}"
             )

@@ -111,6 +111,7 @@ def _stepper(
     match interface:
         case "flax":
             carry = TrainState.create(apply_fn=None, params=params, tx=tx)
+            carry = carry.replace(step=np.int32(0))
             advance = jit(lambda state, grads: state.apply_gradients(grads=grads))
         case "nnx":
             carry, grads, advance = _in_nnx(tx, params, grads)
