@@ -6,25 +6,40 @@ use_directory_urls: false
 nav:
   - index.md
   - install.md
-  - minimize.md
-  - least-squares.md
-  - pytorch.md
-  - compare.md
-  - Optimizers:
-      - quasi-newton.md
-      - gauss-newton.md
+  - Tutorials:
+      - train.md
+      - minimize.md
+      - least-squares.md
+      - pytorch.md
+  - Choosing:
+      - choose.md
+      - compare.md
+  - Recipes:
+      - recipes.md
+      - devices.md
+      - minimize-recipes.md
+      - quasi-newton-recipes.md
+  - Reference:
+      - solvers.md
       - low-rank.md
       - kronecker.md
+      - quasi-newton.md
+      - gauss-newton.md
       - roc.md
       - convergence.md
       - angulargrad.md
-  - Using them:
-      - recipes.md
       - diagnostics.md
       - contract.md
       - api.md
   - Evidence:
       - benchmarks.md
+      - benchmarks/training.md
+      - benchmarks/minimize.md
+      - benchmarks/full-batch.md
+      - benchmarks/least-squares.md
+      - benchmarks/pytorch.md
+      - benchmarks/interfaces.md
+      - benchmarks/published.md
       - reproduction.md
       - data.md
   - The project:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from curvopt import bench as bench
     from curvopt import torch as torch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "GaussNewtonState",
     "QuasiNewtonState",

@@ -56,4 +56,4 @@ def test_it_works_bare_and_then_with_each_extra(source, wheel, tmp_path):
     install(python, f"curvopt-jax[bench] @ {url}")
     assert run(command, "--version", cwd=tmp_path).strip() == curvopt.__version__
     assert "AngularGrad" in run(command, "demo", cwd=tmp_path)
-    assert (tmp_path / "results/demo/digits.png").exists()
+    assert (tmp_path / "results/demo/demo.png").exists()

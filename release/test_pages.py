@@ -18,8 +18,11 @@ from tests.pages import PAGES, ROOT, blocks, code, read
 # `tests/` runs each section of these, and checks its result.
 RECIPES = (
     "docs/recipes.md",
-    "docs/quasi-newton.md",
+    "docs/devices.md",
+    "docs/quasi-newton-recipes.md",
     "docs/minimize.md",
+    "docs/minimize-recipes.md",
+    "docs/solvers.md",
     "docs/least-squares.md",
 )
 LINES = [line for page in PAGES for line in code(read(page), "sh").splitlines() if line]
@@ -90,5 +93,5 @@ def test_the_other_commands_run_in_a_fresh_clone(tmp_path):
             assert extra[1] in metadata.metadata("jax").get_all("Provides-Extra")
         else:
             run("bash", "-c", line, cwd=clone, env=os.environ | {"PATH": path})
-    assert (clone / "results/demo/digits.png").exists()
+    assert (clone / "results/demo/demo.png").exists()
     assert list(clone.glob("dist/*.whl"))

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+MANUAL = sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))
+PAGES = ["README.md", *MANUAL]
 
 
 def read(page):
@@ -20,7 +21,7 @@ def code(text, language="python"):
     return "\n".join(block for kind, block in blocks(text) if kind == language)
 
 
-def sections(page):
-    """The code under each heading of a page."""
-    parts = re.split("\n##+ ", read(page))
-    return {part.split("\n")[0]: code(part) for part in parts[1:]}
+def sections(*pages):
+    """The code under each heading of the pages."""
+    parts = (part for page in pages for part in re.split("\n##+ ", read(page))[1:])
+    return {part.split("\n")[0]: code(part) for part in parts}

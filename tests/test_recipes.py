@@ -11,10 +11,11 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from scipy import optimize
 
 from tests.contract.optimizers import OPTIMIZERS
 from tests.helpers import flat
-from tests.pages import ROOT, blocks, read, sections
+from tests.pages import ROOT, blocks, code, read, sections
 
 pytestmark = pytest.mark.slow
 SHARDED = "Sharded parameters under jit"
@@ -24,7 +25,7 @@ LARGE = [*NAMES, "quasi_newton-limited"]
 every_optimizer = pytest.mark.parametrize("name", NAMES)
 
 
-RECIPES = sections("docs/recipes.md")
+RECIPES = sections("docs/recipes.md", "docs/devices.md")
 
 
 def run(name, *titles, **replacements):
@@ -154,13 +155,43 @@ np.savez(sys.argv[4], **results)
                 assert_same(name, results[name], plain_result(name))
 
 
+@pytest.mark.parametrize(
+    "titles",
+    [["A plain loop"], ["Split by hand", "Sharded parameters under shard_map"]],
+)
+def test_the_pages_own_optimizers_train(titles):
+    exec(RECIPES["Set-up"], scope := {})
+    start = scope["loss"](scope["params"], scope["batches"][0])
+    for title in titles:
+        exec(RECIPES[title], scope)
+    end = scope["loss"](jax.device_get(scope["params"]), scope["batches"][0])
+    assert end < 0.9 * start
+
+
 def test_no_recipe_goes_untested():
     source = read("tests/test_recipes.py")
     assert [title for title in RECIPES if f'"{title}"' not in source] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/diagnostics.md"])
-def test_the_first_examples_on_other_pages_train(page):
-    scope = {}
-    exec(next(block for kind, block in blocks(read(page)) if kind == "python"), scope)
+def test_the_diagnostics_example_trains():
+    exec(code(read("docs/diagnostics.md")), scope := {})
     assert scope["loss"](scope["params"]) < 1e-3
+
+
+def test_each_job_in_the_readme_is_short_and_ends_with_the_right_answer():
+    jobs = [block for kind, block in blocks(read("README.md")) if kind == "python"]
+    trained, minimised, fitted = scopes = {}, {}, {}
+    for job, scope in zip(jobs, scopes, strict=True):
+        assert len(job.splitlines()) <= 6
+        exec(job, scope)
+    assert np.mean(trained["net"](trained["x"] / 16).argmax(1) == trained["y"]) > 0.97
+    np.testing.assert_allclose(minimised["result"].params, 1, 1e-5)
+    best, covariance = optimize.curve_fit(
+        lambda t, height, lifetime: height * np.exp(-t / lifetime),
+        *(np.asarray(fitted[name], float) for name in ("t", "counts")),
+        [1e4, 2e-6],
+    )
+    fit = fitted["fit"]
+    np.testing.assert_allclose(jax.tree.leaves(fit.params), best, 1e-5)
+    errors = jax.tree.leaves(fit.standard_errors)
+    np.testing.assert_allclose(errors, np.diag(covariance) ** 0.5, 1e-3)

@@ -137,7 +137,7 @@ def _refuse_pairs(bounds: Bounds) -> None:
     tuples = any(isinstance(side, tuple) for side in bounds)
     if tuples or all(isinstance(part, list) for part in (bounds, *bounds)):
         raise TypeError(
-            f"With two variables, `bounds` of {bounds!r} could be SciPy's pair for each, "
+            f"With two variables, `bounds` of {bounds!r} could be a pair for each, "
             "or the two sides. Write ([lower, lower], [upper, upper])."
         )
 

@@ -1,4 +1,4 @@
-"""Runs the code of docs/minimize.md, and checks each answer against another source."""
+"""Runs the code of minimize's pages, and checks each answer against another source."""
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from scipy import optimize
 from tests.pages import read, sections
 
 pytestmark = pytest.mark.slow
-RECIPES = sections("docs/minimize.md")
+RECIPES = sections("docs/minimize.md", "docs/minimize-recipes.md", "docs/solvers.md")
 
 
 def run(*titles):

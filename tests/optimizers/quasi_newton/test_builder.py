@@ -8,7 +8,7 @@ import curvopt
 from tests.helpers import flat, train
 from tests.pages import sections
 
-RECIPES = sections("docs/quasi-newton.md")
+RECIPES = sections("docs/quasi-newton-recipes.md")
 
 
 def shapes(size, dtype="float32", **options):
@@ -84,11 +84,11 @@ def test_best_params_needs_exactly_one_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("title", [t for t in RECIPES if RECIPES[t] and t != "Recipes"])
+@pytest.mark.parametrize("title", [t for t in RECIPES if t != "Set-up"])
 def test_recipes(title):
     expected = (None, 0.5) if title == "Bounds" else (2, 0.7)
     scope = {}
-    for section in dict.fromkeys(["Recipes", "A loop that stops itself", title]):
+    for section in dict.fromkeys(["Set-up", "A loop that stops itself", title]):
         scope.pop("fitted", None)
         exec(RECIPES[section], scope)
     for name, value in zip(("height", "rate"), expected, strict=True):
