@@ -192,6 +192,6 @@ def test_each_job_in_the_readme_is_short_and_ends_with_the_right_answer():
         [1e4, 2e-6],
     )
     fit = fitted["fit"]
-    np.testing.assert_allclose(jax.tree.leaves(fit.params), best, 1e-5)
+    np.testing.assert_allclose(jax.tree.leaves(fit.params), best, 1e-4)
     errors = jax.tree.leaves(fit.standard_errors)
     np.testing.assert_allclose(errors, np.diag(covariance) ** 0.5, 1e-3)

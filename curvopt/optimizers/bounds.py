@@ -74,7 +74,7 @@ def per_param(bounds: Any, params: Tree) -> Bounds | None:
         bounds = np.squeeze(bounds.lb), np.squeeze(bounds.ub)
     elif not _is_pair(bounds):
         bounds = _sides_of(bounds, params)
-    elif [(path, jnp.shape(x)) for path, x in leaves] == [((), (2,))]:
+    elif _vector_length(params) == 2:
         _refuse_pairs(bounds)
     sides = [
         arrays_per_leaf(f"bounds[{side}]", bounds[side], params, default)
@@ -122,11 +122,18 @@ def _is_pairs(x: Any) -> bool:
     return isinstance(x, (tuple, list)) and bool(x) and all(map(_is_pair, x))
 
 
+def _vector_length(params: Tree) -> int | None:
+    """Of a 1-D array or a sequence of scalars, which are what SciPy takes."""
+    if type(params) in (list, tuple):
+        scalars = (getattr(x, "ndim", None) == 0 or np.isscalar(x) for x in params)
+        return len(params) if all(scalars) else None
+    return len(params) if getattr(params, "ndim", 0) == 1 else None
+
+
 def _sides_of(pairs: Any, params: Tree) -> Bounds:
     """From SciPy's (lower, upper) for each variable."""
-    is_vector = isinstance(params, (tuple, list)) or getattr(params, "ndim", 0) == 1
-    if not is_vector or len(params) != len(pairs):
-        what = f"{len(params)} variables" if is_vector else "params that are no vector"
+    if (length := _vector_length(params)) != len(pairs):
+        what = f"{length} variables" if length else "params that are no vector"
         raise TypeError(f"{_FORM} Got {len(pairs)} pairs, for {what}.")
     lower, upper = zip(*pairs, strict=True)
     return list(lower), list(upper)

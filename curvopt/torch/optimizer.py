@@ -78,10 +78,13 @@ class Optimizer(Bridged):
         self._release(lambda key: key[0] not in groups)
         with torch.no_grad():
             pending: list[Pending] = []
+            under_way = 0
             for started in self._started_steps():
                 pending.append(started)
-                if sum(u.nbytes for p in pending for u in p.updates) >= _MOST_PENDING:
+                under_way += sum(update.nbytes for update in started.updates)
+                if under_way >= _MOST_PENDING:
                     _add(pending)
+                    under_way = 0
             _add(pending)
         return loss
 

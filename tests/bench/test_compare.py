@@ -137,7 +137,15 @@ def test_a_quick_run_that_stops_short_of_a_known_minimum_is_never_chosen(costs):
     outcomes = [standing.outcome for standing in result.standings.values()]
     assert outcomes == ["stopped short", "stopped short", "succeeded"]
     assert result.best == "exact"
-    assert "base stops short of the minimum" in str(result)
+    assert "base stops short, and exact does not" in str(result)
+
+
+def test_a_baseline_that_hardly_moves_is_not_kept_however_cheap(costs):
+    costs["idle"] = 1e-6
+    field = {"idle": optax.scale(-1e-4), "working": optax.scale(-0.1)}
+    result = quiet(misfit, jnp.zeros(3), BATCHES, field)
+    assert result.standings["idle"].outcome == "stopped short"
+    assert result.best == "working"
 
 
 @pytest.mark.slow

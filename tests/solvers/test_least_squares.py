@@ -485,6 +485,35 @@ def test_a_zero_dose_fits_as_in_curve_fit(name, x64_mode):
 
 
 @slow
+def test_differences_do_not_hide_a_kink():
+    result = curvopt.least_squares(lambda p: T * (jnp.linalg.norm(p) - 1), np.zeros(2))
+    assert not result.success
+
+
+@slow
+def test_differences_do_not_step_across_an_onset_far_from_the_origin():
+    years = 2000 + 2 * T
+
+    def onset(t, height, year, xp=np):
+        return height * xp.sqrt(xp.maximum(t - year, 0))
+
+    y = onset(years, 3, 2004.1) + NOISE
+    result = curvopt.least_squares(
+        lambda p: onset(years, *p, xp=jnp) - y, [2.0, 2003.3], covariance=True
+    )
+    best, covariance = optimize.curve_fit(onset, years, y, [3, 2004.1])
+    assert result.success
+    close(result.params, best, atol=1e-3)
+    close(result.standard_errors, np.diag(covariance) ** 0.5, 0.02)
+
+
+@pytest.mark.parametrize("start", [[0.2, 6.0], (0.2, 6), np.array([0.2, 6.0])])
+def test_two_pairs_are_refused_since_they_could_be_two_sides(start):
+    with pytest.raises(TypeError, match="With two variables"):
+        curvopt.least_squares(lambda p: p, start, bounds=[(0, 1), (5, 10)])
+
+
+@slow
 def test_scipys_bounds_object():
     result = fit(bounds=optimize.Bounds([0, 0, 0.7], np.inf))
     close(

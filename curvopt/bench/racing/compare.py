@@ -171,8 +171,8 @@ def _tried_out(runner: Runner, contestant: Contestant) -> tuple[str, float]:
             " A function in `optimizers` is given a schedule as its first argument. "
             "If it takes only a number, call it yourself and pass the result."
         )
-    if runner.problem.residuals is None and contestant.name == "gauss_newton":
-        note += " Pass `residuals=True`, with a `loss` that gives them."
+    if runner.problem.residuals is None:
+        note += " It gets `residual_fn` only with `residuals=True`."
     with _explained(note):
         state, seconds = runner.first_step(contestant)
     return entrants.remark(state), seconds

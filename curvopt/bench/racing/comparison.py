@@ -32,6 +32,7 @@ _STANDING = {
     "steps": [NUMBER | None] * 2 + [...],
     "step_seconds": NUMBER,
 }
+_LATER = {"settings": dict, "outcome": str}
 _FORM = {"steps": int, "full_batch": bool, "standings": [_STANDING, _STANDING, ...]}
 _ADVICE = "`Comparison.load` reads what `Comparison.save` wrote."
 
@@ -55,14 +56,10 @@ class Comparison:
         for fields, whole in zip(summary["standings"], stored, strict=True):
             fields["trials"] = [Trial(**trial) for trial in fields["trials"]]
             fields["steps"] = [math.inf if n is None else n for n in fields["steps"]]
-            # Files from 0.2.0 have neither of these.
-            finite = all(math.isfinite(trial.loss()) for trial in fields["trials"])
-            absent: dict = {
-                "settings": {},
-                "outcome": "succeeded" if finite else "diverged",
-            }
-            later = {"settings": dict, "outcome": str}
-            fields |= results.checked(absent | whole, later, place, _ADVICE)
+            # Files from 0.2.0 have neither of these, and knew only of divergence.
+            outcome = "succeeded" if Standing(**fields).stable else "diverged"
+            later = {"settings": {}, "outcome": outcome} | whole
+            fields |= results.checked(later, _LATER, place, _ADVICE)
             self.standings[fields["name"]] = Standing(**fields)
         first = records[SUMMARY].get("first_step_seconds", {})
         form: dict = dict.fromkeys(self.standings if first else (), NUMBER)
@@ -174,7 +171,7 @@ class Comparison:
         base, best = self._baseline, self.standings[self.best]
         verdict = f"Keep {base.name}. Nothing reaches its loss clearly sooner:"
         if base.outcome == "stopped short":
-            verdict = f"{base.name} stops short of the minimum. {best.name} reaches it:"
+            verdict = f"{base.name} stops short, and {best.name} does not:"
         elif best is not base:
             gain = base.seconds / best.seconds
             verdict = (

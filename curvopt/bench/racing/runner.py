@@ -135,7 +135,7 @@ class Runner:
         """
         # By default, one run lasts through two calls in each round and the warm-up.
         steps = steps or 2 * (1 + rounds) * stretch_steps(self.problem)
-        counts = dict(whole_runs or {})
+        lengths, counts = whole_runs or {}, {}
 
         def stretches(contestant: Contestant) -> Iterator[Tree]:
             while True:
@@ -144,15 +144,17 @@ class Runner:
                     yield stretch
 
         def whole_run(c: Contestant) -> Tree:
-            return collections.deque(self.loop(c)(rates[c], counts[c], 0), 1).pop()
+            return collections.deque(self.loop(c)(rates[c], lengths[c], 0), 1).pop()
 
         calls = {
-            c: functools.partial(whole_run, c) if c in counts else stretches(c).__next__
+            c: functools.partial(whole_run, c)
+            if c in lengths
+            else stretches(c).__next__
             for c in rates
         }
         with self.report.task(f"{self.problem.name}: timing"):
             seconds = timing.interleaved(calls, rounds, 1, timing.steady_seconds)
-        each = {c: seconds[c] / counts[c] for c in rates}
+        each = {c: seconds[c] / (lengths.get(c) or counts[c]) for c in rates}
         unit = "evaluation" if self.problem.is_fit else "step"
         self.results.record(f"seconds per {unit}", {c.name: each[c] for c in each})
         return each

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from curvopt.bench.racing import settings
@@ -37,8 +37,9 @@ class Standing:
       step_seconds: The time of a whole training step, without compilation.
       settings: What else was tuned, by keyword.
       outcome: "diverged" or "no gain" if any seed ended on a loss that is not finite,
-        or no lower than at the start. "stopped short" if, on a full batch, it ended
-        above a minimum that another had found. Otherwise "succeeded".
+        or no lower than at the start. "stopped short" if it gained under half of
+        what another did, or ended above a full batch's known minimum.
+        Otherwise "succeeded".
     """
 
     name: str
@@ -110,17 +111,22 @@ def measure(
         )
         found[tuned] = Standing(entry.name, *figures, math.nan, chosen, outcome)
 
-    whole_runs, above = {}, math.inf
+    start = statistics.median(starts)
+    lowest = min((s.loss for s in found.values() if s.trained), default=start)
+    whole_runs, above = {}, (start + lowest) / 2
     if not problem.noisy:
-        needed = {c: statistics.median(s.steps) for c, s in found.items()}
-        whole_runs = {
-            c: math.ceil(min(n, length))
-            for c, n in needed.items()
-            if runner.searches(c)
-        }
-        above = _above_the_minimum(
-            runner, found, rates, seeds, statistics.median(starts)
+        needed = {c: min(statistics.median(s.steps), length) for c, s in found.items()}
+        whole_runs = {c: math.ceil(n) for c, n in needed.items() if runner.searches(c)}
+        near = lowest + _SHORT * _margin(lowest, start)
+        # The lowest loss is a minimum if half of the steps are enough to reach it.
+        halves = (
+            statistics.median(
+                runner.trial(c, rates[c], i, length // 2).loss() for i in seeds
+            )
+            for c, s in found.items()
+            if s.loss <= near
         )
+        above = near if any(loss <= near for loss in halves) else above
     seconds = runner.step_seconds(rates, rounds, whole_runs=whole_runs)
     return [
         dataclasses.replace(
@@ -197,31 +203,6 @@ def _outcome(ends: Sequence[float], starts: Sequence[float]) -> Outcome:
     if not all(map(math.isfinite, ends)):
         return "diverged"
     return "succeeded" if all(map(operator.lt, ends, starts)) else "no gain"
-
-
-def _above_the_minimum(
-    runner: Runner,
-    found: Mapping[Contestant, Standing],
-    rates: Mapping[Contestant, float],
-    seeds: Sequence[int],
-    start: float,
-) -> float:
-    """A loss clearly above the minimum, or infinity if no run is known to be there.
-
-    One is, if it reaches the lowest loss of all in half of the steps.
-    """
-    trained = {c: s.loss for c, s in found.items() if s.trained}
-    lowest = min(trained.values(), default=0.0)
-    above = lowest + _SHORT * _margin(lowest, start)
-
-    def early(entry: Contestant) -> float:
-        half = runner.problem.steps // 2
-        return statistics.median(
-            runner.trial(entry, rates[entry], seed, half).loss() for seed in seeds
-        )
-
-    known = any(early(c) <= above for c, loss in trained.items() if loss <= above)
-    return above if known else math.inf
 
 
 def _margin(loss: float, untrained: float) -> float:

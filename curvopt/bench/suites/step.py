@@ -28,10 +28,8 @@ Interface = Literal["jit", "eager", "vmap", "flax", "nnx", "sharded"]
 _PARAMETERS_TIMED, _ROUNDS = 500_000_000, (7, 100)
 _LEAF_COST = 50_000  # The overhead of a leaf, in parameters.
 _MEMBERS = 2  # Under vmap.
-# The cost of a call that compiles in parts, or in a file from 0.2.0, may be missing.
-_COSTS = dict.fromkeys(
-    ["seconds", "state_bytes", "param_bytes"], NUMBER
-) | dict.fromkeys(["compile_seconds", "temporary_bytes"], NUMBER | EllipsisType)
+# These compile in parts, so they have no one figure for temporaries.
+_IN_PARTS = "eager", "nnx"
 
 
 def step(
@@ -56,11 +54,18 @@ def step(
     with Report(out) as report:
         for case in report.track(list(itertools.product(tree, dtype, interface))):
             report.note(label := ", ".join(case))
-            form = dict.fromkeys(names, _COSTS)
+            form = dict.fromkeys(names, _form(case[-1]))
             key = ", ".join([label, *names])
             found = results.recall(key, partial(_measure, field, *case), form)
             rows += [_row(label, name, found[name], found["Adam"]) for name in names]
     report.table("step", "One optimizer step, and its ratio to Adam's", rows)
+
+
+def _form(interface: str) -> dict:
+    """Of a stored record. Files from 0.2.0 have no first call for eager steps."""
+    compiled = NUMBER | EllipsisType if interface in _IN_PARTS else NUMBER
+    always = dict.fromkeys(["seconds", "state_bytes", "param_bytes"], NUMBER)
+    return always | dict.fromkeys(["compile_seconds", "temporary_bytes"], compiled)
 
 
 def _measure(
@@ -128,7 +133,7 @@ def _stepper(
     own, held = (sum(x.nbytes for x in jax.tree.leaves(t)) for t in (params, carry))
     costs: dict = {"state_bytes": held - own, "param_bytes": own}
     costs["compile_seconds"] = timing.seconds(call)
-    if interface not in ("eager", "nnx"):
+    if interface not in _IN_PARTS:
         memory = advance.lower(carry, grads).compile().memory_analysis()
         costs["temporary_bytes"] = memory.temp_size_in_bytes
     return call, costs
@@ -154,7 +159,8 @@ def _row(case: str, name: str, costs: dict, adam: dict) -> dict[str, str]:
         value = tables.significant(costs[key] / unit)
         return f"{value} ({costs[key] / adam[key]:.2f})"
 
-    timed, temporaries = costs["compile_seconds"] is not ..., costs["temporary_bytes"]
+    timed = ... not in (costs["compile_seconds"], adam["compile_seconds"])
+    temporaries = costs["temporary_bytes"]
     return {
         "Case": case,
         "Optimizer": name,

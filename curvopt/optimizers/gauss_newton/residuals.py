@@ -48,7 +48,7 @@ class Chunk(NamedTuple):
         jacobian, r = jax.lax.optimization_barrier(
             self._mapped(self.kind.linearized, x)
         )
-        if x.size <= _DIRECTIONS_AT_ONCE:
+        if x.size <= differences.MOST_PARAMS:
             jacobian = differences.mended(jacobian, r, self.residuals, x)
         return jacobian, r
 
