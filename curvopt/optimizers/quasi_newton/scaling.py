@@ -59,6 +59,10 @@ def first_model(
     typical = jnp.where(total > 0, typical, typical_distance)
     # A slope that is zero but for rounding must not make a scale of any size.
     longest = jnp.where(total > 0, total / eps**0.5, info.max)
+    # Many sizes that are alike show a network, where symmetry can make a bias's slope
+    # as small as it likes.
+    many = space.sum(lambda c: c.astype(space.dtype), sized) > _MOST_DISTINCT
+    longest = jnp.where(many & (trust_in_sizes == 0), total, longest)
     spread = max(1.0, count / _MOST_DISTINCT)
 
     def scale(x: jax.Array, g: jax.Array, distance: jax.Array) -> jax.Array:
