@@ -1,5 +1,6 @@
 """Bounds on params: reading the user's, and keeping points within them."""
 
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from curvopt.core.vectors import Space, Vector
 Bounds = tuple[Any, Any]
 _FORM = (
     "`bounds` must be (lower, upper), each of them None, a scalar, an array or a "
-    "prefix of the params tree. For one vector, SciPy's forms serve too."
+    "prefix of the params tree. A dict of such pairs serves too, as do SciPy's "
+    "forms for one vector."
 )
 
 
@@ -58,8 +60,11 @@ class Box(NamedTuple):
 
 
 def check_form(bounds: Any) -> None:
-    """Requires None, a pair, or one of SciPy's forms."""
-    known = _is_pair(bounds) or _is_pairs(bounds) or hasattr(bounds, "lb")
+    """Requires None, a pair, a dict of pairs, or one of SciPy's forms."""
+    if isinstance(bounds, dict):
+        known = all(map(_is_pair, jax.tree.leaves(bounds, is_leaf=_is_pair)))
+    else:
+        known = _is_pair(bounds) or _is_pairs(bounds) or hasattr(bounds, "lb")
     if bounds is not None and not known:
         raise TypeError(f"{_FORM} Got {bounds!r}.")
 
@@ -72,6 +77,8 @@ def per_param(bounds: Any, params: Tree) -> Bounds | None:
     leaves = jax.tree.leaves_with_path(params)
     if hasattr(bounds, "lb"):
         bounds = np.squeeze(bounds.lb), np.squeeze(bounds.ub)
+    elif isinstance(bounds, dict):
+        bounds = [jax.tree.map(itemgetter(i), bounds, is_leaf=_is_pair) for i in (0, 1)]
     elif not _is_pair(bounds):
         bounds = _sides_of(bounds, params)
     elif _vector_length(params) == 2:

@@ -23,6 +23,10 @@ from curvopt.solvers.problem import Arrays
 from curvopt.solvers.result import Result, Status
 
 MAX_EVALUATIONS = 10_000
+_NOT_TRACEABLE = (
+    "curvopt differentiates your function, so write it with jax.numpy, not NumPy. "
+    "Pass a table's columns through `args` or `data`, or call their `to_numpy()`."
+)
 
 
 class Program(abc.ABC):
@@ -141,9 +145,12 @@ def solve(
     key = form, bool(covariance), options
     with reused(lambda: kind(*key), form=(kind, key), reads=form.static) as program:
         advance = functools.partial(program.advance, arrays, tolerance, budget)
-        run = loop.finish(
-            advance, program.start(arrays), budget, kind.name if progress else None
-        )
+        try:
+            run = program.start(arrays)
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(_NOT_TRACEABLE)
+            raise
+        run = loop.finish(advance, run, budget, kind.name if progress else None)
         result = program.result(arrays, run)
     best = form.joined(result.params, arrays.given)[0]
     if not covariance:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from curvopt.core import checks
+from curvopt.core import checks, data
 from curvopt.core.forms import Leaves
 from curvopt.core.trees import Tree
 from curvopt.core.vectors import Space
@@ -82,6 +82,8 @@ def minimize(
     if not callable(fun):
         raise TypeError(f"`fun` must be a function, and comes first; got {fun!r}.")
     checks.check_args(args)
+    args = data.from_tables(args)
+    data.check_digits("args", args)
     return driver.solve(
         _Minimization,
         _Options(bool(has_aux), model, memory),

@@ -1,14 +1,21 @@
 """A user's call, as arrays that jit can take and a form that it compiles for."""
 
+import sys
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from curvopt.core import data
 from curvopt.core.forms import Form, Leaves, is_array, parted
+from curvopt.core.reuse import reachable
 from curvopt.core.trees import Tree, arrays_per_leaf
 from curvopt.optimizers.bounds import Bounds, per_param
+
+# A param beyond this may be a time stamp, or another position far from its origin.
+_FAR = 1e4
 
 
 class Arrays(NamedTuple):
@@ -32,13 +39,16 @@ def split(
     leaves = jax.tree.leaves(params)
     masks = arrays_per_leaf("fixed", fixed, params, False)
     is_free = [
-        is_number(leaf) and (isinstance(mask, jax.core.Tracer) or not mask.all())
-        for leaf, mask in zip(leaves, masks, strict=True)
+        is_number(leaf)
+        and trained
+        and (isinstance(mask, jax.core.Tracer) or not mask.all())
+        for leaf, mask, trained in zip(leaves, masks, _trained(params), strict=True)
     ]
     if not any(is_free):
         raise ValueError("`params` holds no number that is not `fixed`.")
     start, given, form = parted((params, objective), is_free)
     start = list(map(_as_inexact, start))
+    _check_origins(start, form)
 
     def of_free(per_leaf: list) -> list:
         return [x for x, free in zip(per_leaf, is_free, strict=True) if free]
@@ -56,6 +66,39 @@ def split(
             list(map(_pinned, masks, start, side)) for side in (lower, upper)
         )
     return Arrays(start, given, (lower, upper)), form
+
+
+def _trained(params: Tree) -> list[bool]:
+    """For each leaf, False if Flax holds it as state, as it does BatchNorm's means."""
+    if isinstance(params, Mapping) and {"params", "batch_stats"} <= params.keys():
+        return [
+            path[0].key == "params" for path, _ in jax.tree.leaves_with_path(params)
+        ]
+    # Without NNX loaded, none of its variables can be here.
+    nnx = sys.modules.get("flax.nnx")
+    variable, param = (nnx.Variable, nnx.Param) if nnx else ((), ())
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, variable))
+    return [
+        isinstance(node, param) or not isinstance(node, variable)
+        for node in nodes
+        for _ in jax.tree.leaves(node)
+    ]
+
+
+def _check_origins(start: Leaves, form: Form) -> None:
+    """A function may subtract an origin from its data in NumPy, but not a param."""
+    on_host = (np.ravel(x.real) for x in start if not isinstance(x, jax.Array))
+    far = np.concatenate([[], *(x[np.abs(x) > _FAR] for x in on_host)])
+    if not far.size:
+        return
+    for array in filter(data.is_spoiled, reachable(form.static)):
+        if (
+            array.dtype.kind == "f"
+            and ((np.nanmin(array) <= far) & (far <= np.nanmax(array))).any()
+        ):
+            data.refuse_digits(
+                "A param starts within an array that the function reads. It", array
+            )
 
 
 def _pinned(mask: Any, leaf: jax.Array, bound: Any) -> Any:

@@ -13,7 +13,8 @@ MESSAGES = {
     "stalled": (
         "No step lowers the loss, though the gradient is not zero. Look for a kink "
         "(abs, max, relu), NaNs nearby (keep clear with `bounds`), noise in the loss, "
-        "or a wrong custom gradient. In float32, try float64."
+        "or a wrong custom gradient. In float32, try float64, from the program's "
+        "start."
     ),
     "out_of_evaluations": (
         "The budget ran out. Raise `max_evaluations`, call again from `result.params`, "

@@ -9,6 +9,7 @@ from scipy import optimize
 
 import curvopt
 from curvopt.bench.problems import curves
+from curvopt.core.data import is_spoiled
 
 slow, x64 = pytest.mark.slow, pytest.mark.usefixtures("x64")
 close = np.testing.assert_allclose
@@ -548,5 +549,60 @@ def test_tables_tuples_and_integers_that_would_wrap():
         table["y"] *= 10
         mean = curvopt.least_squares(lambda p: p - table["y"].to_numpy(), 0.0)
         close(mean.params, table["y"].mean(), 1e-4)
-    with pytest.raises(ValueError, match=r"`data\[0\]` holds integers too large"):
+    with pytest.raises(
+        ValueError, match=r"`data\[0\]` holds .* more digits than int32"
+    ):
         curvopt.least_squares(misfit, START, data=(np.arange(40) * 10**8, Y))
+
+
+STAMPS = 1.7e9 + 120 * T
+
+
+def test_time_stamps_are_refused_in_float32_wherever_they_are_passed():
+    def cooling(p, point):
+        return misfit(p, (point[0] - 1.7e9, point[1]))
+
+    for name, given in ("data", (STAMPS, Y)), ("args", ((STAMPS, Y),)):
+        with pytest.raises(ValueError, match=rf"`{name}\[0\].*Subtract an origin"):
+            curvopt.least_squares(cooling, START, **{name: given})
+    with pytest.raises(ValueError, match=r"`args\[0\]`.*Subtract an origin"):
+        curvopt.minimize(lambda p, t: jnp.sum((t - p) ** 2), 0.0, args=(STAMPS,))
+    with pytest.raises(ValueError, match="starts within an array"):
+        curvopt.least_squares(lambda p: p[0] * (STAMPS - p[1]) - Y, [1, STAMPS[9]])
+
+
+@pytest.mark.parametrize(
+    ("column", "spoiled"),
+    [
+        (np.column_stack([T, STAMPS]), True),
+        (np.append(STAMPS, np.nan), True),
+        (2020 + T, False),
+        (1e6 + np.arange(9.0), False),
+        (np.where(T < 1, 0.1 * 3, 0.3), False),
+        (np.append(T, np.inf), False),
+        (np.linspace(0, 1e-9, 10**6), False),
+    ],
+)
+def test_only_what_float32_would_blur_is_refused(column, spoiled):
+    assert is_spoiled(column) == spoiled
+    with jax.enable_x64():
+        assert not is_spoiled(column)
+
+
+def test_text_dates_and_numpy_functions_get_their_own_advice():
+    dated = pandas.DataFrame({"y": Y, "day": pandas.date_range("2020", periods=40)})
+    with pytest.raises(TypeError, match=r"`data\['day'\]` holds datetime64.*origin"):
+        curvopt.least_squares(lambda p, row: p - row["y"], 0.0, data=dated)
+    with pytest.raises(TypeError, match=r"with jax\.numpy"):
+        curvopt.least_squares(lambda p: curve(T, *p) - Y, START)
+
+
+@slow
+def test_bounds_by_name():
+    result = curvopt.least_squares(
+        lambda p: curve(T, **p, xp=jnp) - Y,
+        {"height": 1, "lifetime": 1, "floor": 1},
+        bounds={"floor": (0.7, None), "lifetime": [0, 9]},
+    )
+    best, _ = by_scipy(bounds=([0, 0, 0.7], np.inf), start=[1, 1, 1])
+    close([result.params[k] for k in ("height", "lifetime", "floor")], best, 1e-4)

@@ -1,10 +1,13 @@
 import logging
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 import pytest
+from flax import nnx
 from jax import export
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -212,7 +215,7 @@ def test_the_model_is_dense_only_where_the_loss_is_worth_it():
         ({"has_aux": True}, r"must give \(loss, aux\)"),
         ({"fixed": True}, "no number that is not `fixed`"),
         ({"bounds": (1, 0)}, "cross"),
-        ({"bounds": [(0, 1), (2, 3)]}, "could mean either form"),
+        ({"bounds": [(0, 1), (2, 3)]}, "With two variables"),
         ({"max_evaluations": 0}, "`max_evaluations` must be"),
         ({"tolerance": -1}, "`tolerance` must be"),
         ({"model": "bfgs"}, "`model` must be"),
@@ -222,3 +225,41 @@ def test_the_model_is_dense_only_where_the_loss_is_worth_it():
 def test_bad_calls(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         curvopt.minimize(**{"fun": rosenbrock, "params": START} | options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shift", [0, 1e-5, 1e-3])
+def test_zero_biases_on_nearly_symmetric_data_do_not_stall_a_network(shift):
+    x = np.linspace(-2, 2, 60) + shift
+
+    def loss(p):
+        hidden = jnp.tanh(x[:, None] * p["w"] + p["b"])
+        return jnp.mean((hidden @ p["v"] + p["c"] - np.sin(2 * x)) ** 2)
+
+    w, v = np.random.default_rng(0).normal(size=(2, 100, 8))
+    starts = {"w": w, "v": v / 3, "b": np.zeros((100, 8)), "c": np.zeros(100)}
+    found = jax.vmap(lambda p: curvopt.minimize(loss, p, max_evaluations=300))(starts)
+    assert np.sum(found.value > 0.05) <= 1
+
+
+@pytest.mark.slow
+def test_flax_statistics_are_not_optimised_and_tables_may_be_args():
+    table = pandas.DataFrame({"x": np.arange(5.0), "y": 3 * np.arange(5.0) + 1})
+
+    def misfit(apply, table):
+        return jnp.sum((apply(table["x"][:, None])[:, 0] - table["y"]) ** 2)
+
+    module = nnx.BatchNorm(1, use_running_average=True, rngs=nnx.Rngs(0))
+    found = curvopt.minimize(misfit, module, args=(table,)).params
+    assert (found.mean[0], found.var[0]) == (0, 1)
+    assert (found.scale[0], found.bias[0]) == pytest.approx((3, 1), rel=1e-3)
+
+    layer = nn.BatchNorm(use_running_average=True)
+    start = layer.init(jax.random.key(0), jnp.ones((1, 1)))
+    found = curvopt.minimize(
+        lambda v, table: misfit(lambda x: layer.apply(v, x), table),
+        start,
+        args=(table,),
+    ).params
+    assert found["batch_stats"] == start["batch_stats"]
+    assert found["params"]["scale"] == pytest.approx(3, rel=1e-3)

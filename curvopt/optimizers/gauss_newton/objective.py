@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from curvopt.core import checks
+from curvopt.core.data import check_digits, from_tables
 from curvopt.core.forms import is_array
 from curvopt.core.trees import Tree
 from curvopt.optimizers.gauss_newton.losses import Loss
@@ -45,7 +46,8 @@ def checked(
 ) -> Objective:
     """`name` is that of the argument that holds the functions."""
     checks.check_args(args)
-    args = jax.tree.map(_from_table, args)
+    args = from_tables(args)
+    check_digits("args", args)
     several = isinstance(functions, (list, tuple))
     listed = list(functions) if several else [functions]
     if not listed or not all(map(callable, listed)):
@@ -86,15 +88,6 @@ def _checked_output(output: Tree) -> list:
     return leaves
 
 
-def _from_table(leaf: Any) -> Tree:
-    """A table's column as an array, and a whole table as a dict of those."""
-    if not hasattr(type(leaf), "to_numpy"):
-        return leaf
-    if hasattr(leaf, "columns"):
-        return {name: leaf[name].to_numpy() for name in leaf.columns}
-    return leaf.to_numpy()
-
-
 def _points(name: str, data: Tree) -> Tree:
     """With tables, and lists of numbers, made arrays."""
 
@@ -106,23 +99,22 @@ def _points(name: str, data: Tree) -> Tree:
         return None
     data = jax.tree.map(
         lambda x: x if is_array(x) else np.asarray(x),
-        jax.tree.map(_from_table, data),
+        from_tables(data),
         is_leaf=is_column,
     )
     columns = {keystr(path): x for path, x in jax.tree.leaves_with_path(data)}
     for place, column in columns.items():
-        if not is_array(column) or column.ndim == 0:
+        if not is_array(column) and column.ndim:
+            raise TypeError(
+                f"`{name}{place}` holds {column.dtype}, and not numbers. Leave text "
+                "out, and turn dates into seconds from an origin."
+            )
+        if column.ndim == 0:
             raise TypeError(
                 f"`{name}{place}` must be an array of numbers, with points along its "
                 f"first axis; got {column!r:.80}. Pass what they share through `args`."
             )
-        if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
-            narrow = jax.dtypes.canonicalize_dtype(column.dtype)
-            if narrow != column.dtype and (column.astype(narrow) != column).any():
-                raise ValueError(
-                    f"`{name}{place}` holds integers too large for {narrow}. Subtract "
-                    "an origin from them, or turn on JAX's 64-bit mode."
-                )
+    check_digits(name, data)
     counts = {f"{name}{place}": len(column) for place, column in columns.items()}
     if len(set(counts.values())) != 1:
         raise ValueError(
