@@ -122,6 +122,13 @@ def test_new_trials_leave_every_stored_record_as_it_was(folder, report):
     assert after == before
 
 
+def test_a_comparison_keeps_its_outcomes_and_its_ranks():
+    path = STORED / "0.3.0/results/comparison.json"
+    result = Comparison.load(path)
+    assert f"{result}\n" == path.with_suffix(".txt").read_text(encoding="utf-8")
+    assert result.standings["still"].outcome == "no gain"
+
+
 def test_a_comparison_prints_and_saves_what_it_stored(tmp_path):
     result = Comparison.load(COMPARISON)
     assert f"{result}\n" == COMPARISON.with_suffix(".txt").read_text(encoding="utf-8")

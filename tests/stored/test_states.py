@@ -36,8 +36,8 @@ def pickled(folder):
     return pickle.loads((folder / "pickle").read_bytes())
 
 
-def test_both_releases_are_pinned():
-    assert {"0.1.0", "0.2.0"} <= set(ARCHIVES)
+def test_every_release_is_pinned():
+    assert {"0.1.0", "0.2.0", curvopt.__version__} <= set(ARCHIVES)
 
 
 def test_pickles_hold_every_class_of_state(release, pickled):

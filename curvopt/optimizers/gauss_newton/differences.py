@@ -41,8 +41,9 @@ def mended(
             jacobian = jnp.where(jnp.isnan(jacobian) & smooth, central, jacobian)
         return jacobian
 
-    undefined = jnp.isnan(jacobian) & jnp.isfinite(residuals)[..., None]
-    return changed_if(undefined.any(), with_differences, jacobian)
+    # Sums find a NaN sooner than a test of each entry.
+    undefined = jnp.isnan(jacobian.sum()) & jnp.isfinite(residuals.sum())
+    return changed_if(undefined, with_differences, jacobian)
 
 
 def _longest_steps(effects: jax.Array, x: jax.Array) -> jax.Array:
