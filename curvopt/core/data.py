@@ -59,11 +59,10 @@ def is_spoiled(array: Any) -> bool:
         return False
     with np.errstate(all="ignore"):
         least, most = np.fmin.reduce(array), np.fmax.reduce(array)
-        size, allowed = np.maximum(-least, most), _MOST_ROUNDED * (most - least)
-        at_risk = (np.finfo(narrow).eps * size > allowed) & (
-            most - least > _LEAST_RANGE * size
-        )
-        return bool(
-            at_risk.any()
-            and (at_risk & (np.abs(array.astype(narrow) - array) > allowed)).any()
-        )
+        size, span = np.maximum(-least, most), most - least
+        at_risk = np.finfo(narrow).eps * size > _MOST_ROUNDED * span
+        at_risk &= span > _LEAST_RANGE * size
+        if not at_risk.any():
+            return False
+        errors = np.abs(array.astype(narrow) - array)
+        return bool((at_risk & (errors > _MOST_ROUNDED * span)).any())

@@ -56,7 +56,8 @@ def minimize(
       params: The start: any pytree. Integers become floats, unless they are fixed.
       args: Further arguments. New arrays of the same shapes need no new compilation.
       bounds: (lower, upper). Each is None, a scalar, or a prefix of the params tree
-        that holds those or arrays. A start outside them is moved in.
+        that holds those or arrays. A dict of such pairs serves too, as do SciPy's
+        forms for one vector. A start outside them is moved in.
       fixed: Such a prefix of booleans. What it marks keeps its starting value.
       has_aux: Whether `fun` gives (loss, aux).
       tolerance: A norm of the projected gradient at which to stop early. By default

@@ -92,13 +92,9 @@ def _check_origins(start: Leaves, form: Form) -> None:
     if not far.size:
         return
     for array in filter(data.is_spoiled, reachable(form.static)):
-        if (
-            array.dtype.kind == "f"
-            and ((np.nanmin(array) <= far) & (far <= np.nanmax(array))).any()
-        ):
-            data.refuse_digits(
-                "A param starts within an array that the function reads. It", array
-            )
+        if ((np.nanmin(array) <= far) & (far <= np.nanmax(array))).any():
+            subject = "A param starts within an array that the function reads. It"
+            data.refuse_digits(subject, array)
 
 
 def _pinned(mask: Any, leaf: jax.Array, bound: Any) -> Any:
