@@ -80,12 +80,6 @@ def check_scalar(name: str, value: Any, kind: Any, meaning: str) -> None:
         raise TypeError(f"`{name}` must be {meaning}; got {value!r}.")
 
 
-def check_args(args: Any) -> None:
-    """Requires a tuple, since an array would be unpacked into its rows."""
-    if not isinstance(args, tuple):
-        raise TypeError("`args` must be a tuple. For one argument, write `args=(x,)`.")
-
-
 def first_non_finite(tree: Tree) -> tuple[str, list[int], Any] | None:
     """The path, index and value of the first NaN in a tree, or else infinity."""
     for is_bad in np.isnan, np.isinf:

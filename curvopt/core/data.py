@@ -17,6 +17,16 @@ _WAY_OUT = (
 )
 
 
+def checked_args(args: Any) -> tuple:
+    """A function's further arguments, with tables made arrays."""
+    # An array would be unpacked into its rows.
+    if not isinstance(args, tuple):
+        raise TypeError("`args` must be a tuple. For one argument, write `args=(x,)`.")
+    args = from_tables(args)
+    check_digits("args", args)
+    return args
+
+
 def from_tables(tree: Tree) -> Tree:
     """With each table's column as an array, and each whole table as a dict of those."""
 

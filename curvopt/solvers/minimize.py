@@ -82,9 +82,7 @@ def minimize(
     """
     if not callable(fun):
         raise TypeError(f"`fun` must be a function, and comes first; got {fun!r}.")
-    checks.check_args(args)
-    args = data.from_tables(args)
-    data.check_digits("args", args)
+    args = data.checked_args(args)
     return driver.solve(
         _Minimization,
         _Options(bool(has_aux), model, memory),

@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from curvopt.core import checks
-from curvopt.core.data import check_digits, from_tables
+from curvopt.core.data import check_digits, checked_args, from_tables
 from curvopt.core.forms import is_array
 from curvopt.core.trees import Tree
 from curvopt.optimizers.gauss_newton.losses import Loss
@@ -45,9 +45,7 @@ def checked(
     name: str, functions: Any, data: Tree, args: tuple, loss: Loss, loss_scale: Any
 ) -> Objective:
     """`name` is that of the argument that holds the functions."""
-    checks.check_args(args)
-    args = from_tables(args)
-    check_digits("args", args)
+    args = checked_args(args)
     several = isinstance(functions, (list, tuple))
     listed = list(functions) if several else [functions]
     if not listed or not all(map(callable, listed)):
